@@ -1,0 +1,51 @@
+"""What the benchmarks share: interleaved timing, and plain tables."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 9, turn_seconds: float = 0.02
+) -> dict[str, float]:
+    """Median seconds a call. The contenders take turns, in rotating order, so noise falls on all alike."""
+    calls = {}
+    for name, call in contenders.items():
+        call()
+        start = time.perf_counter()
+        call()
+        calls[name] = max(1, round(turn_seconds / (time.perf_counter() - start)))
+    names = list(contenders)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            call = contenders[name]
+            start = time.perf_counter()
+            for _ in range(calls[name]):
+                call()
+            samples[name].append((time.perf_counter() - start) / calls[name])
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def verdict(what: str, measured: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
+    """Prints a ratio beside its target, and says whether it holds."""
+    holds = (at_least is None or measured >= at_least) and (at_most is None or measured <= at_most)
+    target = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
+    print(f"{'met   ' if holds else 'MISSED'} {what}: {measured:.2f} ({target})", flush=True)
+    return holds
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,0 +1,40 @@
+"""The `ragbag` command."""
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from ragbag import __version__
+from ragbag.core.errors import RagbagError
+
+# Each is a function of that name in the module of that name.
+COMMANDS = ("serve", "inspect", "convert", "check", "lookup", "bench", "cpu")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ragbag {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Quantize a recommender's embedding tables and LSTMs, serve them, and check them against fp32."""
+
+
+def main() -> None:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    # Importing only the command that was asked for keeps grpc out of the others' start-up.
+    for name in [name for name in COMMANDS if sys.argv[1:2] == [name]] or COMMANDS:
+        app.command(name)(getattr(import_module(f"ragbag.cli.{name}"), name))
+    try:
+        app(prog_name="ragbag")
+    except RagbagError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

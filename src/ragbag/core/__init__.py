@@ -1,0 +1,1 @@
+"""Errors, requests and results. Needs only numpy."""

@@ -1,0 +1,1 @@
+"""From fp32 to the stored formats, and what that costs."""

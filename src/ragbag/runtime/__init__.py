@@ -1,0 +1,1 @@
+"""Checkpoint readers, the bundle, the model and its batcher."""
