@@ -35,7 +35,9 @@ def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> N
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def verdict(what: str, measured: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
+def verdict(
+    what: str, measured: float, *, at_least: float | None = None, at_most: float | None = None
+) -> bool:
     """Prints a ratio beside its target, and says whether it holds."""
     holds = (at_least is None or measured >= at_least) and (at_most is None or measured <= at_most)
     target = f"at least {at_least}" if at_least is not None else f"at most {at_most}"

@@ -64,7 +64,9 @@ class Recommender(ABC):
         """
         return cast(State, self._execute(encode_request(lstm, sequences, table, initial, return_sequences)))
 
-    def top_k(self, table: str, queries: Any, *, k: int = 10, metric: str = "dot", exclude: Any = None) -> TopK:
+    def top_k(
+        self, table: str, queries: Any, *, k: int = 10, metric: str = "dot", exclude: Any = None
+    ) -> TopK:
         """Finds each query's `k` best rows by "dot" or "cosine", leaving out its ids in `exclude`."""
         return cast(TopK, self._execute(top_k_request(table, queries, k, metric, exclude)))
 

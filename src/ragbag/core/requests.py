@@ -136,7 +136,9 @@ def _initial(initial: Any) -> tuple[Floats, Floats]:
 
 
 def _vector_sequences(sequences: Any) -> tuple[Floats, Ints]:
-    expected = "without table=, sequences must be a list of (steps, input) arrays or one (batch, steps, input)"
+    expected = (
+        "without table=, sequences must be a list of (steps, input) arrays or one (batch, steps, input)"
+    )
     if is_array(sequences):
         block = as_floats(sequences, "sequences")
         if block.ndim != 3:

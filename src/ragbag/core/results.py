@@ -45,7 +45,9 @@ class LookupResult(Mapping[str, Floats]):
     def matrix(self) -> Floats:
         """All features side by side, in request order. It shares memory with `result[feature]`."""
         if self._layout.unpooled:
-            raise InvalidRequest('pooling "none" gives one row an id, so there is no matrix. Use result[feature].')
+            raise InvalidRequest(
+                'pooling "none" gives one row an id, so there is no matrix. Use result[feature].'
+            )
         return self._flat.reshape(self._batch_size, self._layout.width)
 
     def __getitem__(self, key: str) -> Floats:

@@ -27,7 +27,9 @@ def resolve_features(request: LookupRequest, model: Description) -> tuple[list[F
         own = model.feature(key)
         features[key] = Feature(own.table, pooling=mode or own.pooling, padding_id=own.padding_id)
         if features[key].pooling == "max" and request.bags.weights is not None and key not in unweighted:
-            raise InvalidRequest(f'feature {quoted(key)}: pooling "max" takes no weights. Use "sum" or "mean".')
+            raise InvalidRequest(
+                f'feature {quoted(key)}: pooling "max" takes no weights. Use "sum" or "mean".'
+            )
     if stray := unweighted - features.keys():
         raise InvalidRequest(f"{quoted(min(stray))} is marked as unweighted, but is not in the request.")
     resolved = list(features.values())
@@ -77,10 +79,14 @@ def check_encode_shapes(request: EncodeRequest, model: Description) -> LstmInfo:
             raise InvalidRequest(
                 f"{name} is bidirectional, so it cannot continue from initial=. Send the whole history."
             )
-        for part, array, size in zip("hc", request.initial, (lstm.output_size, lstm.hidden_size), strict=True):
+        for part, array, size in zip(
+            "hc", request.initial, (lstm.output_size, lstm.hidden_size), strict=True
+        ):
             expected = (lstm.num_layers, len(request.lengths), size)
             if array.shape != expected:
-                raise InvalidRequest(f"{name}: initial {part} has shape {array.shape}, but must be {expected}.")
+                raise InvalidRequest(
+                    f"{name}: initial {part} has shape {array.shape}, but must be {expected}."
+                )
     return lstm
 
 
@@ -100,12 +106,16 @@ def check_top_k(request: TopKRequest, model: Description) -> Feature:
     dim = model.tables[feature.table].dim
     count, width = request.queries.shape
     if count and width != dim:
-        raise InvalidRequest(f"table {quoted(feature.table)} has dim {dim}, but the queries are {width} wide.")
+        raise InvalidRequest(
+            f"table {quoted(feature.table)} has dim {dim}, but the queries are {width} wide."
+        )
     if not 1 <= request.k < 2**63:
         raise InvalidRequest("k must be at least 1, and fit a 64-bit integer.")
     require_finite(request.queries, "queries")
     if request.exclude is not None:
         if len(request.exclude) != count:
-            raise InvalidRequest(f"exclude has {len(request.exclude)} lists for {count} queries. Give one each.")
+            raise InvalidRequest(
+                f"exclude has {len(request.exclude)} lists for {count} queries. Give one each."
+            )
         check_ids(request.exclude.values, request.table, model, remedy=" Remove it from exclude.")
     return feature

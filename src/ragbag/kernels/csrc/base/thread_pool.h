@@ -1,0 +1,19 @@
+// One pool for the process. Its threads start on first use, and again after a fork.
+#pragma once
+
+#include <cstdint>
+
+namespace rb {
+
+void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context);
+
+// Calls task(0) to task(count - 1), in any order, on up to `threads` threads including the caller's.
+// Tasks must not throw or wait for each other: if another call has the pool, the caller runs them all.
+// They run under the default floating-point mode, whatever the caller has set.
+template <class Task>
+void parallel_for(int64_t count, int threads, const Task& task) {
+  run_tasks(
+      count, threads, [](const void* context, int64_t i) { (*static_cast<const Task*>(context))(i); }, &task);
+}
+
+}  // namespace rb

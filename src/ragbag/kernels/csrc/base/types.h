@@ -1,0 +1,78 @@
+// Plain data shared by portable code and by every ISA's kernels.
+//
+// The linker keeps one copy of an inline function, whichever ISA it was compiled for. So the functions here
+// are always inlined, and kernels call none from the standard library.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#define RB_INLINE inline __attribute__((always_inline))
+#define RB_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define RB_UNROLL _Pragma("GCC unroll 16")
+
+namespace rb {
+
+constexpr int64_t kCacheLine = 64;
+
+template <class T>
+RB_INLINE constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+RB_INLINE constexpr T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class T>
+RB_INLINE T read_unaligned(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+RB_INLINE void write_unaligned(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// In the order of DTYPES. kernels/table.py gives the row layouts.
+enum class Format { kFp32, kFp16, kInt8, kInt4 };
+
+RB_INLINE constexpr int64_t row_bytes(Format format, int64_t dim) {
+  switch (format) {
+    case Format::kFp32:
+      return 4 * dim;
+    case Format::kFp16:
+      return 2 * dim;
+    case Format::kInt8:
+      return dim + 8;
+    default:
+      return (dim + 1) / 2 + 4;
+  }
+}
+
+// Nothing past the last row may be read: a mapping can end there.
+struct TableView {
+  const uint8_t* data;
+  int64_t rows;
+  int64_t dim;
+  int64_t stride;
+  Format format;
+};
+
+// A caller's int32 or int64 array.
+struct IntView {
+  const void* data;
+  bool wide;
+
+  RB_INLINE int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+  RB_INLINE IntView from(int64_t i) const {
+    return {static_cast<const char*>(data) + i * (wide ? 8 : 4), wide};
+  }
+};
+
+}  // namespace rb
