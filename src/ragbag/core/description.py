@@ -1,10 +1,10 @@
 """What a model holds, without its weights."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 from ragbag.core.arrays import as_int
-from ragbag.core.errors import InvalidRequest, not_found, one_of
+from ragbag.core.errors import InvalidRequest, not_found, one_of, quoted
 
 DTYPES = ("fp32", "fp16", "int8", "int4")
 POOLINGS = ("sum", "mean", "max", "none")
@@ -26,6 +26,17 @@ class Feature:
             one_of("pooling", self.pooling, POOLINGS)
         if self.padding_id is not None:
             object.__setattr__(self, "padding_id", as_int(self.padding_id, "padding_id"))
+
+
+def with_valid_padding(name: str, feature: Feature, rows: int) -> Feature:
+    """Counts a negative padding id from the end, as torch does, and refuses one that is no row."""
+    if feature.padding_id is None:
+        return feature
+    if not -rows <= feature.padding_id < rows:
+        raise InvalidRequest(
+            f"feature {quoted(name)}: padding id {feature.padding_id} is out of range (rows: {rows})."
+        )
+    return replace(feature, padding_id=feature.padding_id % rows)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,216 @@
+"""Estimates of an operator's flops, bytes and time. They steer threads and batches, never results."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+from ragbag.core.arrays import as_int
+from ragbag.core.description import DTYPES, LstmInfo, TableInfo
+from ragbag.core.errors import InvalidRequest, one_of, quoted
+from ragbag.kernels.rates import Rates, machine_rates
+from ragbag.kernels.table import row_bytes
+
+__all__ = ["Cost", "CostModel", "estimate_cost", "machine_rates", "parse_cost_overrides", "threads_for"]
+
+OPERATORS = ("ragged_gather", "ragged_gather_reduce", "lstm", "top_k")
+QUANTITIES = ("flops", "bytes_accessed")
+AUTOMATIC = -1
+
+_CACHE_LINE = 64
+_ID_BYTES = 8
+# Less work than this does not repay waking a thread.
+_SECONDS_PER_THREAD = 20e-6
+# Loop and branch work, in the flops that take as long.
+_ID_OVERHEAD_FLOPS = 40
+_BAG_OVERHEAD_FLOPS = 60
+
+
+@dataclass(frozen=True)
+class Cost:
+    flops: int
+    bytes_accessed: int
+    seconds: float  # on one thread of this machine
+
+
+class Work(NamedTuple):
+    """Flops and bytes, with the time that each would take alone."""
+
+    flops: float
+    bytes_accessed: float
+    compute_seconds: float
+    memory_seconds: float
+
+
+def threads_for(seconds: float, limit: int) -> int:
+    return max(1, int(min(limit, seconds / _SECONDS_PER_THREAD)))
+
+
+class CostModel:
+    """`overrides` is `{operator: {"flops" | "bytes_accessed": value}}`, for each call; -1 is automatic."""
+
+    def __init__(self, overrides: Mapping[str, Mapping[str, float]] | None = None) -> None:
+        self._overrides = _checked_overrides({} if overrides is None else overrides)
+        self.rates: Rates = machine_rates()
+
+    def seconds(self, operator: str, compute_seconds: float, memory_seconds: float) -> float:
+        if fixed := self._overrides.get(operator):
+            if "flops" in fixed:
+                compute_seconds = fixed["flops"] / self.rates.flops_per_second
+            if "bytes_accessed" in fixed:
+                memory_seconds = fixed["bytes_accessed"] / self.rates.memory_bytes_per_second
+        # Between the two extremes: arithmetic hides wholly behind memory traffic, or not at all.
+        return self.rates.call_seconds + math.hypot(compute_seconds, memory_seconds)
+
+    def cost(self, operator: str, work: Work) -> Cost:
+        fixed = self._overrides.get(operator, {})
+        return Cost(
+            round(fixed.get("flops", work.flops)),
+            round(fixed.get("bytes_accessed", work.bytes_accessed)),
+            self.seconds(operator, work.compute_seconds, work.memory_seconds),
+        )
+
+    def per_id(self, table: TableInfo, *, reduce: bool, weighted: bool, tables: int = 1) -> Work:
+        """Reading one random row of one of `tables` tables that share the cache."""
+        stride = row_bytes(table.dtype, table.dim)
+        flops = table.dim * (_decode_flops(table.dtype) + reduce + weighted)
+        inputs = _ID_BYTES + 4 * weighted
+        # A row that starts anywhere in a cache line brings in the rest of its first and last lines.
+        touched = stride + _CACHE_LINE - math.gcd(stride, _CACHE_LINE)
+        # Decoding is paced by its instructions, which are the same with a weight as without.
+        paced = table.dim * {"fp32": 1.5, "fp16": 2, "int8": 3, "int4": 4}[table.dtype] + _ID_OVERHEAD_FLOPS
+        memory = (
+            touched * self._seconds_per_byte(table.nbytes * tables)
+            + inputs / self.rates.cache_bytes_per_second
+        )
+        return Work(flops, stride + inputs, paced / self.rates.flops_per_second, memory)
+
+    def per_bag(self, table: TableInfo, *, reduce: bool) -> Work:
+        """Writing one row of the result."""
+        written = 4 * table.dim + _ID_BYTES * reduce
+        rates = self.rates
+        return Work(
+            0, written, _BAG_OVERHEAD_FLOPS / rates.flops_per_second, written / rates.cache_bytes_per_second
+        )
+
+    def bags(self, table: TableInfo, *, ids: int, bags: int | None, weighted: bool, tables: int = 1) -> Cost:
+        """A ragged gather-reduce, or with `bags=None`, a ragged gather."""
+        reduce = bags is not None
+        per_id = self.per_id(table, reduce=reduce, weighted=weighted, tables=tables)
+        per_bag = self.per_bag(table, reduce=reduce)
+        rows = ids if bags is None else bags
+        total = Work(*(ids * a + rows * b for a, b in zip(per_id, per_bag, strict=True)))
+        return self.cost("ragged_gather_reduce" if reduce else "ragged_gather", total)
+
+    def lstm(self, lstm: LstmInfo, *, steps: int, batch: int) -> Cost:
+        """`steps` counts the steps of all `batch` sequences."""
+        cells = lstm.num_layers * lstm.directions
+        width = lstm.output_size
+        inputs = lstm.directions * (lstm.input_size + (lstm.num_layers - 1) * lstm.directions * width)
+        weights = 4 * lstm.hidden_size * (inputs + cells * width) + cells * lstm.hidden_size * lstm.proj_size
+        weight_bytes = weights * (1 if lstm.dtype == "int8" else 4)
+        state_bytes = 4 * cells * batch * (width + lstm.hidden_size)
+        accessed = weight_bytes + 4 * steps * (inputs + cells * width) + state_bytes
+        products = 2 * steps * weights
+        gates = steps * cells * lstm.hidden_size * 100
+        speed = self.rates.flops_per_second * (2.5 if lstm.dtype == "int8" else 1.2)
+        compute = products / speed + gates / self.rates.flops_per_second
+        return self.cost("lstm", Work(products + gates, accessed, compute, self._stream_seconds(accessed)))
+
+    def scan(self, table: TableInfo, *, queries: int) -> Cost:
+        """Scoring every row against each query."""
+        flops = table.rows * table.dim * (2 * queries + _decode_flops(table.dtype))
+        accessed = table.nbytes + 4 * queries * table.dim
+        return self.cost(
+            "top_k",
+            Work(flops, accessed, flops / self.rates.flops_per_second, self._stream_seconds(accessed)),
+        )
+
+    def _stream_seconds(self, nbytes: int) -> float:
+        return nbytes * self._seconds_per_byte(nbytes)
+
+    def _seconds_per_byte(self, footprint: int) -> float:
+        # Other cores, and the ids and results, take about half of the cache.
+        hits = min(1.0, self.rates.cache_bytes / 2 / max(footprint, 1))
+        return hits / self.rates.cache_bytes_per_second + (1 - hits) / self.rates.memory_bytes_per_second
+
+
+def estimate_cost(
+    operator: str, *, flops: float = AUTOMATIC, bytes_accessed: float = AUTOMATIC, **shape: Any
+) -> Cost:
+    """Flops, bytes accessed, and seconds on one thread of this machine, for one call.
+
+    | operator               | shape                                                   |
+    | `ragged_gather`        | rows, dim, ids; weighted, tables                        |
+    | `ragged_gather_reduce` | rows, dim, ids, bags; weighted, tables                  |
+    | `lstm`                 | input_size, hidden_size, steps; batch, num_layers, bidirectional, proj_size |
+    | `top_k`                | rows, dim, queries                                      |
+
+    All take `dtype`, which is "int8" unless given. `ids`, `bags` and `steps` are totals for the call.
+    `flops` and `bytes_accessed` replace the computed values, and -1 leaves them automatic.
+    """
+    model = CostModel({operator: {"flops": flops, "bytes_accessed": bytes_accessed}})
+    dtype = one_of("dtype", shape.pop("dtype", "int8"), ("fp32", "int8") if operator == "lstm" else DTYPES)
+
+    def size(name: str, default: int | None = None) -> int:
+        if name not in shape and default is None:
+            raise InvalidRequest(f"the cost of {operator} needs {name}=.")
+        value = as_int(shape.pop(name, default), name)
+        if not 0 <= value < 2**63:
+            raise InvalidRequest(f"{name} must be from 0 to 2**63 - 1.")
+        return value
+
+    if operator == "lstm":
+        sizes = size("input_size"), size("hidden_size"), size("num_layers", 1)
+        lstm = LstmInfo(*sizes, bool(shape.pop("bidirectional", False)), size("proj_size", 0), True, dtype, 0)
+        cost = model.lstm(lstm, steps=size("steps"), batch=size("batch", 1))
+    else:
+        rows, dim = size("rows"), size("dim")
+        table = TableInfo(rows, dim, dtype, rows * row_bytes(dtype, dim))
+        if operator == "top_k":
+            cost = model.scan(table, queries=size("queries"))
+        else:
+            bags = size("bags") if operator == "ragged_gather_reduce" else None
+            weighted = bool(shape.pop("weighted", False))
+            cost = model.bags(table, ids=size("ids"), bags=bags, weighted=weighted, tables=size("tables", 1))
+    if shape:
+        raise InvalidRequest(f"the cost of {operator} does not depend on {quoted(min(shape))}.")
+    return cost
+
+
+def parse_cost_overrides(settings: Iterable[str]) -> dict[str, dict[str, float]]:
+    """Reads settings such as `lstm.flops=1e6`."""
+    overrides: dict[str, dict[str, float]] = {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        operator, _, quantity = name.strip().partition(".")
+        try:
+            overrides.setdefault(operator, {})[quantity] = float(value)
+        except ValueError:
+            raise InvalidRequest(
+                f"the cost override {quoted(setting)} must look like lstm.flops=1e6 or lstm.bytes_accessed=-1."
+            ) from None
+    _checked_overrides(overrides)
+    return overrides
+
+
+def _checked_overrides(overrides: Mapping[str, Mapping[str, float]]) -> dict[str, dict[str, float]]:
+    """The overrides that are not automatic."""
+    if not isinstance(overrides, Mapping) or not all(isinstance(v, Mapping) for v in overrides.values()):
+        raise InvalidRequest('costs must look like {"lstm": {"flops": 1e6, "bytes_accessed": -1}}.')
+    for operator, values in overrides.items():
+        one_of("the operator of a cost", operator, OPERATORS)
+        for quantity, value in values.items():
+            one_of(f"the overridden cost of {operator}", quantity, QUANTITIES)
+            if not isinstance(value, Real) or not (value == AUTOMATIC or 0 <= value < 1e300):
+                raise InvalidRequest(
+                    f"{operator}.{quantity} is {quoted(value)}, but must be a number from 0 up, or -1 for automatic."
+                )
+    return {
+        op: {k: float(v) for k, v in values.items() if v != AUTOMATIC} for op, values in overrides.items()
+    }
+
+
+def _decode_flops(dtype: str) -> int:
+    return 2 if dtype in ("int8", "int4") else 0
