@@ -1,0 +1,63 @@
+"""Streams a model into a bundle."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ragbag.core.arrays import Bytes
+from ragbag.core.description import TableInfo
+from ragbag.kernels.cpu import available_threads
+from ragbag.kernels.table import PackedTable
+from ragbag.runtime.blocks import Plan, Progress, RowSource, checksum, each_block, empty_rows
+from ragbag.runtime.bundle.files import replacing
+from ragbag.runtime.bundle.header import build_header, lstm_key, table_key
+from ragbag.runtime.parts import ModelParts
+
+
+@dataclass(frozen=True)
+class _Held:
+    table: PackedTable
+
+    @property
+    def info(self) -> TableInfo:
+        return self.table.info
+
+    def fill(self, start: int, out: Bytes) -> None:
+        out[:] = self.table.data[start : start + len(out)]
+
+
+def write_bundle(parts: ModelParts, path: str | os.PathLike[str]) -> None:
+    plan = Plan({name: _Held(table) for name, table in parts.tables.items()}, parts.features, parts.lstms)
+    write_plan(plan, Path(path), threads=available_threads())
+
+
+def write_plan(plan: Plan, path: Path, *, threads: int, progress: Progress | None = None) -> None:
+    with replacing(path, build_header(plan).file_size) as descriptor:
+        stream_plan(plan, descriptor, threads=threads, progress=progress)
+
+
+def stream_plan(plan: Plan, descriptor: int, *, threads: int, progress: Progress | None = None) -> None:
+    """Fills an empty file. The header goes last, so a part-written file is never taken for a bundle."""
+    offsets = build_header(plan).offsets
+    starts = {source: offsets[table_key(index)] for index, source in enumerate(plan.sources)}
+
+    def write_block(source: RowSource, start: int, stop: int) -> str:
+        block = empty_rows(source.info, stop - start)
+        source.fill(start, block)
+        _write(descriptor, block, starts[source] + start * block.shape[1])
+        return checksum(block)
+
+    for index, lstm in enumerate(plan.lstms.values()):
+        for name, array in lstm.arrays.items():
+            _write(descriptor, array, offsets[lstm_key(index, name)])
+    checksums = each_block(plan.sources, write_block, threads=threads, progress=progress)
+    _write(descriptor, np.frombuffer(build_header(plan, checksums).encoded, np.uint8), 0)
+
+
+def _write(descriptor: int, array: np.ndarray, offset: int) -> None:
+    data = np.ascontiguousarray(array).data.cast("B")
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count

@@ -1,0 +1,187 @@
+"""Tells a checkpoint's form from its content, and reads it into entries."""
+
+import codecs
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ragbag.core.errors import CheckpointError, listed, quoted
+from ragbag.runtime.bundle import Bundle
+from ragbag.runtime.bundle.header import is_bundle
+from ragbag.runtime.checkpoint import array_files, distributed, exported, torch_save, torchscript
+from ragbag.runtime.checkpoint.entries import Entry, Files
+from ragbag.runtime.checkpoint.pickles import as_dict
+from ragbag.runtime.checkpoint.walk import is_optimizer_key, walk
+from ragbag.runtime.checkpoint.zips import Archive
+from ragbag.runtime.container import looks_like_container, read_container
+from ragbag.runtime.extents import Damaged, Extent, File, reading
+
+_FORMS = (
+    "torch.save, TorchScript, torch.export, torch.distributed.checkpoint, safetensors, .npy, .npz and bundles"
+)
+_HEAD_BYTES = 512
+_MAX_INDEX_BYTES = 100_000_000
+_COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+# What trainers write beside the weights.
+_SIDE_FILES = ("scheduler", "rng_state", "training_args", "scaler", "random_states", "trainer_state")
+
+
+@dataclass(frozen=True)
+class Saved:
+    form: str
+    entries: list[Entry]
+    # What a lone array is named after.
+    path: Path | None = None
+
+
+def read_path(path: Path, files: Files) -> Saved | Bundle:
+    with reading(path):
+        if not path.exists():
+            raise CheckpointError(f"{quoted(path)} does not exist. Check the path.")
+        if path.is_dir():
+            return read_path(_checkpoint_in(path), files)
+        if path.name == distributed.METADATA:
+            return Saved("torch.distributed.checkpoint", distributed.read_folder(path, files), path.parent)
+        if path.suffix == ".distcp":
+            raise CheckpointError(
+                f"{quoted(path)} holds only one rank's share. Give the folder that it is in."
+            )
+        data = files.open(path)
+        kind = _sniff(data.head(_HEAD_BYTES))
+        if kind == "json" and data.size <= _MAX_INDEX_BYTES:
+            return _read_shards(path, array_files.read_index(data, path), files)
+        if shard := array_files.SHARD_NAME.fullmatch(path.name):
+            return _read_numbered(path, shard[1], int(shard[3]), shard[4], files)
+        form, saved = _read_file(path, data)
+        if isinstance(saved, Bundle):
+            return saved
+        return Saved(form, saved.entries if isinstance(saved, Saved) else walk(saved), path)
+
+
+def _sniff(head: bytes) -> str | None:
+    if looks_like_container(head):
+        return "safetensors"
+    if head.startswith(b"PK\x03\x04"):
+        return "zip"
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        return "pickle"
+    for mark in (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        head = head.removeprefix(mark)
+    if head.lstrip(b" \t\r\n\0").startswith(b"{"):
+        return "json"
+    return "lfs" if head.startswith(b"version https://git-lfs") else None
+
+
+def _read_file(path: Path, data: Extent) -> tuple[str, Any]:
+    head = data.head(_HEAD_BYTES)
+    match _sniff(head):
+        case "safetensors":
+            container = read_container(data)
+            if is_bundle(container) and isinstance(data.store, File):
+                return "bundle", Bundle(data.store, container)
+            return "safetensors", array_files.read_safetensors(container)
+        case "zip":
+            return _read_zip(Archive(data, path))
+        case "npy":
+            return "npy", array_files.read_npy(data)
+        case "pickle":
+            return torch_save.read_unzipped(data)
+        case "lfs":
+            raise CheckpointError(
+                f"{quoted(path)} is a Git LFS pointer, not the checkpoint. Run `git lfs pull`."
+            )
+    if not head:
+        raise CheckpointError(f"{quoted(path)} is empty. Copy it again, or save it again.")
+    for magic, tool in _COMPRESSED.items():
+        if head.startswith(magic):
+            raise CheckpointError(f"{quoted(path)} is compressed with {tool}. Decompress it first.")
+    if head[257:262] == b"ustar":
+        raise CheckpointError(f"{quoted(path)} is a tar archive. Unpack it first.")
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise CheckpointError(f"{quoted(path)} is a web page, not the checkpoint. Download it again.")
+    if len(head) < 16:
+        raise Damaged(f"it has only {len(head)} bytes")
+    raise CheckpointError(f"{quoted(path)} is no checkpoint, or its start is damaged. ragbag reads {_FORMS}.")
+
+
+def _read_zip(archive: Archive) -> tuple[str, Any]:
+    if (entries := exported.read_archive(archive)) is not None:
+        return "torch.export", Saved("", entries)
+    if (folder := torch_save.folder_of(archive, "data.pkl")) is not None:
+        if f"{folder}constants.pkl" in archive.names:
+            return "TorchScript", Saved("", torchscript.read_archive(archive, folder))
+        return "torch.save", torch_save.read_zipped(archive, folder)
+    if arrays := array_files.read_npz(archive):
+        return "npz", arrays
+    raise CheckpointError(
+        f"{quoted(archive.path)} is a zip archive, but no checkpoint. It holds {listed(archive.names)}. "
+        "If one of them is the checkpoint, unzip it first."
+    )
+
+
+def _read_shard(index: Path, name: str, files: Files) -> tuple[str, dict[Any, Any]]:
+    path, data = array_files.open_shard(index, name, files)
+    with reading(path):
+        form, saved = _read_file(path, data)
+        return form, {
+            key: entries[0].value for key, value in as_dict(saved).items() if (entries := walk(value))
+        }
+
+
+def _read_shards(index: Path, homes: dict[str, str], files: Files) -> Saved:
+    shards = {name: _read_shard(index, name, files) for name in dict.fromkeys(homes.values())}
+    for key, name in homes.items():
+        if key not in shards[name][1]:
+            raise CheckpointError(
+                f"shard {quoted(name)} lacks {quoted(key)}, which {quoted(index)} places there. "
+                "Copy the index and its shards from one checkpoint."
+            )
+    unlisted = {
+        key: value for _, shard in shards.values() for key, value in shard.items() if key not in homes
+    }
+    tensors = {key: shards[name][1][key] for key, name in homes.items()} | unlisted
+    return Saved(f"{next(iter(shards.values()), ('safetensors',))[0]} (sharded)", walk(tensors), index)
+
+
+def _read_numbered(path: Path, stem: str, count: int, suffix: str, files: Files) -> Saved:
+    """One shard stands for all of its set, since alone it would silently lack tables."""
+    first = 0 if path.with_name(f"{stem}-00000-of-{count:05}{suffix}").exists() else 1
+    names = (f"{stem}-{number:05}-of-{count:05}{suffix}" for number in range(first, first + count))
+    shards = [_read_shard(path, name, files) for name in names]
+    entries = [entry for _, tensors in shards for entry in walk(tensors)]
+    return Saved(f"{shards[0][0]} (sharded)", entries, path)
+
+
+def _checkpoint_in(folder: Path) -> Path:
+    if (folder / distributed.METADATA).is_file():
+        return folder / distributed.METADATA
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    if any(path.suffix == ".distcp" for path in paths):
+        raise CheckpointError(
+            f"{quoted(folder)} lacks its .metadata file: the save did not finish, or the copy left "
+            "hidden files out. Copy the whole folder."
+        )
+    kinds = {path: _sniff(File(path).whole().head(_HEAD_BYTES)) for path in paths if path.is_file()}
+    found = [path for path, kind in kinds.items() if kind == "json" and path.name.endswith(".index.json")]
+    if not found:
+        sets = {
+            array_files.SHARD_NAME.sub(r"\1\3\4", p.name): p
+            for p, k in kinds.items()
+            if k not in (None, "json")
+        }
+        found = list(sets.values())
+        found = [
+            p for p in found if not is_optimizer_key(p.stem) and not p.name.startswith(_SIDE_FILES)
+        ] or found
+    found = found or [path for path in paths if (path / distributed.METADATA).is_file()]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        names = listed([path.name for path in found])
+        raise CheckpointError(f"{quoted(folder)} holds several checkpoints: {names}. Give the path of one.")
+    names = listed([path.name for path in paths])
+    raise CheckpointError(
+        f"{quoted(folder)} holds no checkpoint. Its files are: {names}. ragbag reads {_FORMS}."
+    )

@@ -1,0 +1,176 @@
+"""Tensors that are read a few rows at a time, wherever and however they are stored."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ragbag.core.arrays import Floats
+from ragbag.runtime.checkpoint.elements import CARRIERS, FLOAT_TYPES, widen
+from ragbag.runtime.container import as_counts
+from ragbag.runtime.extents import Damaged, Extent
+
+# Up to this many bytes, one read with gaps costs less than several without.
+_SMALL_READ = 1 << 16
+# An expanded view repeats its storage, so the file's size does not bound it.
+_MAX_EXPANDED_ELEMENTS = 1 << 24
+
+
+class Tensor(ABC):
+    shape: tuple[int, ...]
+    dtype: str
+
+    @abstractmethod
+    def raw(self, start: int, stop: int) -> NDArray[Any]:
+        """Rows as stored, in any layout. The caller must not change them."""
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for tied tensors."""
+        return self
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_TYPES
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (CARRIERS[self.dtype].itemsize if self.dtype in CARRIERS else 1)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        return widen(self.raw(start, stop), self.dtype)
+
+    def all_raw(self) -> NDArray[Any]:
+        return self.raw(0, self.shape[0] if self.shape else 1)
+
+    def all_floats(self) -> Floats:
+        return self.floats(0, self.shape[0] if self.shape else 1)
+
+
+class Unreadable(Tensor):
+    """A tensor whose values are not there. `fault` is raised only if it is wanted."""
+
+    def __init__(self, shape: Sequence[int], dtype: str, fault: str, remedy: str) -> None:
+        self.shape, self.dtype, self.fault, self.remedy = as_counts(tuple(shape)), dtype, fault, remedy
+
+    def raw(self, start: int, stop: int) -> NDArray[Any]:
+        raise Damaged(f"a tensor that is needed {self.fault}")
+
+
+class InMemory(Tensor):
+    """A numpy array. `dtype` names the type whose bits it carries, if that is not its own."""
+
+    def __init__(self, array: NDArray[Any], dtype: str | None = None) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, dtype or array.dtype.name
+
+    @property
+    def identity(self) -> Hashable:
+        return self._array.ctypes.data, self.shape, self._array.strides, self.dtype, self._array.dtype.str
+
+    def raw(self, start: int, stop: int) -> NDArray[Any]:
+        return np.atleast_1d(self._array)[start:stop]
+
+
+class Strided(Tensor):
+    """A view of stored bytes. `strides` and `offset` count elements; without strides, rows are contiguous."""
+
+    def __init__(
+        self,
+        data: Extent,
+        dtype: str,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+        *,
+        byte_order: str = "<",
+    ) -> None:
+        self.shape, self.dtype = as_counts(shape), dtype
+        self._strides = row_major(self.shape) if strides is None else as_counts(strides)
+        self._carrier = CARRIERS[dtype].newbyteorder(">" if byte_order == ">" else "<")
+        span = _span(self.shape, self._strides)
+        size = self._carrier.itemsize
+        what = f"a tensor of shape {self.shape}"
+        self._data = data.part(as_counts([offset])[0] * size if span else 0, span * size, what)
+        if math.prod(self.shape) > max(span, _MAX_EXPANDED_ELEMENTS):
+            raise Damaged(f"{what} has only {span} stored values")
+
+    @property
+    def identity(self) -> Hashable:
+        return self._data, self.shape, self._strides, self.dtype
+
+    def raw(self, start: int, stop: int) -> NDArray[Any]:
+        shape, strides = (stop - start, *self.shape[1:]), self._strides or (1,)
+        if self._is_dense(shape, strides):
+            return self._read(start * strides[0], shape, strides)
+        # Kept in the stored order, so that each read lands in one run of memory.
+        out = np.empty(shape, self._carrier, order="F" if strides[0] < strides[-1] else "C")
+        self._gather(out, start * strides[0], strides)
+        return out
+
+    def _is_dense(self, shape: Sequence[int], strides: Sequence[int]) -> bool:
+        return _span(shape, strides) <= max(4 * math.prod(shape), _SMALL_READ // self._carrier.itemsize)
+
+    def _read(self, first: int, shape: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:
+        if 0 in shape:
+            return np.empty(shape, self._carrier)
+        size = self._carrier.itemsize
+        data = self._data.array(first * size, _span(shape, strides) * size)
+        return np.ndarray(shape, self._carrier, data.data, strides=[stride * size for stride in strides])
+
+    def _gather(self, out: NDArray[Any], first: int, strides: Sequence[int]) -> None:
+        """Halves a scattered view along its widest step until each part is worth one read."""
+        if self._is_dense(out.shape, strides):
+            out[...] = self._read(first, out.shape, strides)
+            return
+        axis = max(range(out.ndim), key=lambda axis: strides[axis] * (out.shape[axis] > 1))
+        half, before = out.shape[axis] // 2, (slice(None),) * axis
+        self._gather(out[(*before, slice(half))], first, strides)
+        self._gather(out[(*before, slice(half, None))], first + half * strides[axis], strides)
+
+
+class Tiled(Tensor):
+    """A tensor saved in pieces, each with its offsets. The caller has checked that they cover it."""
+
+    def __init__(
+        self, shape: Sequence[int], dtype: str, tiles: Sequence[tuple[Sequence[int], Tensor]]
+    ) -> None:
+        self.shape, self.dtype, self._tiles = tuple(shape), dtype, tiles
+        self._tops = np.array([corner[0] for corner, _ in tiles], np.int64)
+        self._bottoms = self._tops + np.array([tile.shape[0] for _, tile in tiles], np.int64)
+
+    def raw(self, start: int, stop: int) -> NDArray[Any]:
+        out = np.empty((stop - start, *self.shape[1:]), CARRIERS[self.dtype])
+        for index in np.flatnonzero((self._tops < stop) & (self._bottoms > start)):
+            (top, *corner), tile = self._tiles[index]
+            first, last = max(start, top), min(stop, top + tile.shape[0])
+            piece = tile.raw(first - top, last - top)
+            if piece.shape == out.shape:
+                return piece
+            across = (slice(left, left + width) for left, width in zip(corner, tile.shape[1:], strict=True))
+            out[(slice(first - start, last - start), *across)] = piece
+        return out
+
+
+def covers(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> bool:
+    """Whether boxes, given as (offsets, sizes), fill `shape` exactly once."""
+    boxes = [box for box in boxes if 0 not in box[1]]
+    if sum(math.prod(sizes) for _, sizes in boxes) != math.prod(shape):
+        return False
+    lows = np.array([offsets for offsets, _ in boxes], np.int64).reshape(len(boxes), len(shape))
+    highs = lows + np.array([sizes for _, sizes in boxes], np.int64).reshape(lows.shape)
+    overlaps = (
+        ((lows < high) & (highs > low)).all(axis=1).sum() for low, high in zip(lows, highs, strict=True)
+    )
+    return bool((lows >= 0).all() and (highs <= np.array(shape)).all()) and all(n == 1 for n in overlaps)
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else last + 1

@@ -1,0 +1,79 @@
+"""The two forms that torch.save writes, and plain pickles."""
+
+from functools import cache
+from typing import Any
+
+from ragbag.runtime.checkpoint.elements import CARRIERS
+from ragbag.runtime.checkpoint.pickles import Placeholder, unpickle
+from ragbag.runtime.checkpoint.rebuild import Storage
+from ragbag.runtime.checkpoint.zips import Archive
+from ragbag.runtime.extents import Damaged, Extent
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGE_TYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Untyped": "uint8",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+
+
+def _storage_dtype(cls: Placeholder) -> str:
+    name = cls.short_name.removesuffix("Storage")
+    return _STORAGE_TYPES.get(name, name.lower())
+
+
+def folder_of(archive: Archive, record: str) -> str | None:
+    """The prefix of `record`, which torch puts in one folder named after the file."""
+    names = (name for name in archive.names if record in (name, name.partition("/")[2]))
+    return next((name.removesuffix(record) for name in names), None)
+
+
+def read_zipped(archive: Archive, folder: str, record: str = "data") -> Any:
+    is_big = f"{folder}byteorder" in archive.names and archive.member(f"{folder}byteorder").head(3) == b"big"
+    member = cache(archive.member)
+
+    def storage(reference: Any) -> Storage:
+        name = f"{folder}{record}/{reference[2]}"
+        return Storage(_storage_dtype(reference[1]), lambda: member(name), ">" if is_big else "<")
+
+    return unpickle(archive.member(f"{folder}{record}.pkl").stream(), storage)
+
+
+def read_unzipped(data: Extent) -> tuple[str, Any]:
+    """The form's name, and what was saved."""
+    stream = data.stream()
+    first = unpickle(stream)
+    if not isinstance(first, int) or first != _LEGACY_MAGIC:
+        return "pickle", first
+    dtypes: dict[str, str] = {}
+    extents: dict[str, Extent] = {}
+
+    def storage(reference: Any) -> Any:
+        if reference[0] == "module":  # a class, beside its source text
+            return reference[1]
+        key, view = reference[2], reference[5]
+        dtype = dtypes.setdefault(key, _storage_dtype(reference[1]))
+        if view is None:
+            return Storage(dtype, lambda: extents[key])
+        size = CARRIERS[dtype].itemsize
+        return Storage(dtype, lambda: extents[key].part(view[1] * size, view[2] * size))
+
+    unpickle(stream), unpickle(stream)  # the protocol's version, and the writer's type sizes
+    saved = unpickle(stream, storage)
+    keys = unpickle(stream)
+    position = stream.tell()
+    for key in keys:
+        count = int.from_bytes(data.part(position, 8, "a storage").read(), "little")
+        extents[key] = data.part(position + 8, count * CARRIERS[dtypes[key]].itemsize, "a storage")
+        position += 8 + extents[key].size
+    if extents.keys() != dtypes.keys():
+        raise Damaged("a storage that it names is missing")
+    return "torch.save (legacy)", saved

@@ -1,0 +1,103 @@
+"""TorchScript archives. Their code is read as text, for each embedding's settings, and never run."""
+
+import ast
+import contextlib
+from functools import cache
+from typing import Any
+
+from ragbag.runtime.checkpoint import torch_save
+from ragbag.runtime.checkpoint.entries import BAG_MODES, Entry, Layer, layer_of
+from ragbag.runtime.checkpoint.pickles import Placeholder
+from ragbag.runtime.checkpoint.walk import walk
+from ragbag.runtime.checkpoint.zips import Archive
+
+_MAX_CODE_BYTES = 1 << 24
+
+
+def read_archive(archive: Archive, folder: str) -> list[Entry]:
+    classes_in = cache(lambda module: _read_classes(archive, f"{folder}code/{module.replace('.', '/')}.py"))
+    converted: dict[int, Placeholder] = {}
+
+    def as_module(scripted: Placeholder) -> Placeholder:
+        """The same module, laid out as pickle stores an eager one."""
+        if id(scripted) in converted:
+            return converted[id(scripted)]
+        converted[id(scripted)] = module = Placeholder(scripted.name, ())
+        home, _, name = scripted.name.rpartition(".")
+        definition = classes_in(home).get(name)
+        children, values = {}, {}
+        for key, value in scripted.attributes.items():
+            if _is_scripted(value) and isinstance(value.state, dict):
+                children[key] = as_module(value)
+            elif _is_scripted(value):
+                values[key] = _as_script_object(value)
+            elif isinstance(value, Placeholder) and key != "_flat_weights":
+                values[key] = value
+        settings = scripted.attributes | _constants(definition)
+        layer = layer_of(settings) or _traced_layer(scripted, definition)
+        module.state = {"_modules": children, "_parameters": values, Layer: layer}
+        return module
+
+    entries = walk(as_module(torch_save.read_zipped(archive, folder)))
+    frozen = "a constant of a frozen or traced module, which has no name"
+    constants = walk({"constants": torch_save.read_zipped(archive, folder, "constants")})
+    return entries + [Entry(e.root, e.key, e.value, aside=frozen) for e in constants if e.shape is not None]
+
+
+def _is_scripted(value: Any) -> bool:
+    return isinstance(value, Placeholder) and value.name.startswith("__torch__.")
+
+
+def _as_script_object(value: Any) -> Any:
+    """One of torch's C++ classes, laid out as torch.save stores it."""
+    if _is_scripted(value):
+        wrapped = Placeholder("torch.ScriptObject", ())
+        wrapped.state = _as_script_object(value.state), value.name
+        return wrapped
+    if isinstance(value, Placeholder) and value.name.startswith("torch.jit._pickle.") and value.args:
+        return _as_script_object(value.args[0])
+    return [_as_script_object(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _read_classes(archive: Archive, name: str) -> dict[str, ast.ClassDef]:
+    if name not in archive.names or archive.names[name].file_size > _MAX_CODE_BYTES:
+        return {}
+    try:
+        tree = ast.parse(archive.member(name).read())
+    except SyntaxError:  # TorchScript allows a few names that Python does not
+        return {}
+    return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
+
+
+def _literal(node: ast.expr | None) -> Any:
+    with contextlib.suppress(ValueError):
+        return node and ast.literal_eval(node)
+    return None
+
+
+def _constants(definition: ast.ClassDef | None) -> dict[str, Any]:
+    return {
+        node.target.id: _literal(node.value)
+        for node in (definition.body if definition else ())
+        if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value
+    }
+
+
+def _traced_layer(module: Placeholder, definition: ast.ClassDef | None) -> Layer | None:
+    """A trace keeps no settings, only the calls that it saw."""
+    if not module.name.startswith("__torch__.torch.nn.modules."):
+        return None
+    if module.short_name in ("Linear", "LayerNorm", "MultiheadAttention"):
+        return Layer(module.short_name)
+    if module.short_name not in ("Embedding", "EmbeddingBag"):
+        return None
+    calls = {
+        node.func.attr: [*map(_literal, node.args), *[None] * 9]
+        for node in (ast.walk(definition) if definition else ())
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+    }
+    pooling, padding = None, calls["embedding"][2] if "embedding" in calls else None
+    if bag := calls.get("embedding_bag"):
+        pooling, padding = BAG_MODES.get(bag[4] or 0), bag[8]
+    max_norm, norm_type = calls.get("embedding_renorm_", [None] * 4)[2:4]
+    return Layer("embedding", pooling, None if padding == -1 else padding, max_norm, norm_type or 2.0)
