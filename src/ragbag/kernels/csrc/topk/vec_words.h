@@ -1,0 +1,111 @@
+// Operations on 32-bit words that put one row in each lane.
+//
+// transpose_chunk  reads 16 bytes of each of kLanes rows; lane r of words[w] is word w of row r
+// high_bytes       the high byte of each 16-bit half
+// PairSums         running sums of a.low * b.low + a.high * b.high, over int16 halves
+#pragma once
+
+#include "simd/vec.h"
+
+namespace rb::RB_ISA {
+
+#if defined(RB_AVX512) || defined(RB_AVX2)
+
+RB_INLINE __m256i load_two_chunks(const uint8_t* first, int64_t apart) {
+  return _mm256_inserti128_si256(_mm256_castsi128_si256(read_unaligned<__m128i>(first)),
+                                 read_unaligned<__m128i>(first + apart), 1);
+}
+
+#if defined(RB_AVX512)
+#define RB_WIDEST(name) _mm512_##name
+RB_INLINE __m512i load_every_fourth(const uint8_t* row, int64_t stride) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512(load_two_chunks(row, 4 * stride)),
+                            load_two_chunks(row + 8 * stride, 4 * stride), 1);
+}
+#else
+#define RB_WIDEST(name) _mm256_##name
+RB_INLINE __m256i load_every_fourth(const uint8_t* row, int64_t stride) {
+  return load_two_chunks(row, 4 * stride);
+}
+#endif
+
+RB_INLINE void transpose_chunk(const uint8_t* row, int64_t stride, I32 (&words)[4]) {
+  const auto a = load_every_fourth(row, stride), b = load_every_fourth(row + stride, stride);
+  const auto c = load_every_fourth(row + 2 * stride, stride), d = load_every_fourth(row + 3 * stride, stride);
+  const auto ab_low = RB_WIDEST(unpacklo_epi32)(a, b), ab_high = RB_WIDEST(unpackhi_epi32)(a, b);
+  const auto cd_low = RB_WIDEST(unpacklo_epi32)(c, d), cd_high = RB_WIDEST(unpackhi_epi32)(c, d);
+  words[0] = {RB_WIDEST(unpacklo_epi64)(ab_low, cd_low)};
+  words[1] = {RB_WIDEST(unpackhi_epi64)(ab_low, cd_low)};
+  words[2] = {RB_WIDEST(unpacklo_epi64)(ab_high, cd_high)};
+  words[3] = {RB_WIDEST(unpackhi_epi64)(ab_high, cd_high)};
+}
+
+RB_INLINE I32 high_bytes(I32 a) { return {RB_WIDEST(srli_epi16)(a.raw, 8)}; }
+
+struct PairSums {
+  I32 sums = splat_int(0);
+
+  RB_INLINE void add(I32 a, I32 b) { sums = sums + I32{RB_WIDEST(madd_epi16)(a.raw, b.raw)}; }
+  RB_INLINE F32 total() const { return to_float(sums); }
+};
+
+#undef RB_WIDEST
+
+#elif defined(RB_NEON)
+
+RB_INLINE void transpose_chunk(const uint8_t* row, int64_t stride, I32 (&words)[4]) {
+  const int32x4x2_t ac = vzipq_s32(load_int(row).raw, load_int(row + 2 * stride).raw);
+  const int32x4x2_t bd = vzipq_s32(load_int(row + stride).raw, load_int(row + 3 * stride).raw);
+  words[0] = {vzip1q_s32(ac.val[0], bd.val[0])};
+  words[1] = {vzip2q_s32(ac.val[0], bd.val[0])};
+  words[2] = {vzip1q_s32(ac.val[1], bd.val[1])};
+  words[3] = {vzip2q_s32(ac.val[1], bd.val[1])};
+}
+
+RB_INLINE I32 high_bytes(I32 a) {
+  return {vreinterpretq_s32_u16(vshrq_n_u16(vreinterpretq_u16_s32(a.raw), 8))};
+}
+
+struct PairSums {
+  int32x4_t low = vdupq_n_s32(0), high = vdupq_n_s32(0);
+
+  RB_INLINE void add(I32 a, I32 b) {
+    const int16x8_t x = vreinterpretq_s16_s32(a.raw), y = vreinterpretq_s16_s32(b.raw);
+    low = vmlal_s16(low, vget_low_s16(x), vget_low_s16(y));
+    high = vmlal_high_s16(high, x, y);
+  }
+  RB_INLINE F32 total() const { return to_float({vpaddq_s32(low, high)}); }
+};
+
+#else
+
+RB_INLINE void transpose_chunk(const uint8_t* row, int64_t /*stride*/, I32 (&words)[4]) {
+  for (int w = 0; w < 4; ++w) words[w] = load_int(row + 4 * w);
+}
+
+RB_INLINE I32 high_bytes(I32 a) { return shift_right<8>(a) & splat_int(0x00ff00ff); }
+
+struct PairSums {
+  int32_t sum = 0;
+
+  RB_INLINE void add(I32 a, I32 b) { sum += int16_t(a.raw) * int16_t(b.raw) + (a.raw >> 16) * (b.raw >> 16); }
+  RB_INLINE F32 total() const { return {static_cast<float>(sum)}; }
+};
+
+#endif
+
+// Running sums of products of words that hold floats.
+struct FloatSums {
+  F32 sums = splat(0);
+
+  RB_INLINE void add(I32 a, I32 b) {
+#if defined(RB_SCALAR)
+    sums = bits_as_float(a) * bits_as_float(b) + sums;  // without the instruction, fma is a slow call
+#else
+    sums = fma(bits_as_float(a), bits_as_float(b), sums);
+#endif
+  }
+  RB_INLINE F32 total() const { return sums; }
+};
+
+}  // namespace rb::RB_ISA
