@@ -135,12 +135,12 @@ def with_load_options(
 
 def parse_load_options(**given: Any) -> LoadOptions:
     parsers: dict[str, Callable[[list[str]], Any]] = {
-        "dtype": lambda texts: _per_name("--dtype", texts),
+        "dtype": lambda texts: parse_per_name("--dtype", texts),
         "tables": _items,
         "features": _features,
-        "pooling": lambda texts: _per_name("--pooling", texts),
-        "padding_id": lambda texts: _per_name("--padding-id", texts, _padding_id),
-        "layout": lambda texts: _per_name("--layout", texts),
+        "pooling": lambda texts: parse_per_name("--pooling", texts),
+        "padding_id": lambda texts: parse_per_name("--padding-id", texts, _padding_id),
+        "layout": lambda texts: parse_per_name("--layout", texts),
         "backend": _backend,
         "costs": lambda texts: parse_cost_overrides(_items(texts)),
     }
@@ -157,7 +157,7 @@ def _items(texts: list[str]) -> list[str]:
     return [item.strip() for text in texts for item in text.split(",") if item.strip()]
 
 
-def _per_name(flag: str, texts: list[str], parse: Callable[[str], Any] = str) -> Any:
+def parse_per_name(flag: str, texts: list[str], parse: Callable[[str], Any] = str) -> Any:
     values: dict[str, Any] = {}
     for item in _items(texts):
         pattern, equals, text = item.rpartition("=")
@@ -174,7 +174,7 @@ def _padding_id(text: str) -> int | None:
 
 
 def _backend(texts: list[str]) -> str | dict[str, str]:
-    chosen = _per_name("--backend", texts)
+    chosen = parse_per_name("--backend", texts)
     if isinstance(chosen, dict) and EVERY in chosen:
         chosen = dict.fromkeys(("lookup", "encode", "top_k"), chosen.pop(EVERY)) | chosen
     return chosen or "native"

@@ -130,7 +130,7 @@ class Extent:
 
 
 class Stream:
-    """A file object over an extent. No read allocates more than the extent holds."""
+    """A file object over an extent. A read past its end is refused before anything is allocated."""
 
     _AHEAD = 1 << 16
 
@@ -144,15 +144,15 @@ class Stream:
         start = self._position - self._buffer_start
         if start < 0 or size < 0 or start + size > len(self._buffer):
             left = self._extent.size - self._position
-            size = left if size < 0 else min(size, left)
-            self._buffer = self._extent.array(self._position, min(max(size, self._AHEAD), left)).tobytes()
+            size = left if size < 0 else size
+            self._buffer = self._extent.array(self._position, max(size, min(self._AHEAD, left))).tobytes()
             self._buffer_start, start = self._position, 0
         self._position += size
         return self._buffer[start : start + size]
 
     def readline(self) -> bytes:
         start = self._position
-        line = self.read(4096)
+        line = self.read(min(4096, self._extent.size - self._position))
         line = line[: line.find(b"\n") + 1]
         self._position = start + len(line)
         return line

@@ -11,6 +11,7 @@ from ragbag.core.arrays import Bytes, as_int
 from ragbag.core.description import DTYPES, POOLINGS, Feature, TableInfo
 from ragbag.core.errors import CheckpointError, InvalidRequest, one_of, quoted
 from ragbag.kernels.lstm_weights import LstmWeights
+from ragbag.quant.lstm import quantize_lstm
 from ragbag.quant.tables import quantize_rows
 from ragbag.runtime.blocks import Plan, RowSource, table_info
 from ragbag.runtime.checkpoint import Checkpoint, SourceLstm, SourceTable
@@ -130,13 +131,9 @@ def make_plan(checkpoint: Checkpoint, choices: Choices) -> Plan:
 
 
 def _lstm(name: str, lstm: SourceLstm, dtype: str) -> LstmWeights:
-    from ragbag.quant.lstm import quantize_lstm
-
-    kept = lstm.kept()
-    if kept is not None and kept.info.dtype == dtype:
-        return kept
-    # Copied, so that the model does not change with a live module.
-    return quantize_lstm({key: array.copy() for key, array in lstm.arrays.items()}, dtype, name=name)
+    if lstm.bundled and lstm.stored_dtype == dtype:
+        return lstm.bundled
+    return quantize_lstm(lstm.arrays, dtype, name=name)
 
 
 def _source(name: str, table: SourceTable, dtype: str) -> RowSource:

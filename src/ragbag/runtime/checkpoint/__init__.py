@@ -17,6 +17,7 @@ from ragbag.runtime.checkpoint.entries import Files
 from ragbag.runtime.checkpoint.forms import Saved, read_path
 from ragbag.runtime.checkpoint.fused import Layout
 from ragbag.runtime.checkpoint.packed import Affine, Bundled
+from ragbag.runtime.checkpoint.recurrent import DIRECTIONS
 from ragbag.runtime.checkpoint.tensors import InMemory, Tensor
 from ragbag.runtime.checkpoint.walk import walk
 from ragbag.runtime.extents import reading
@@ -36,18 +37,21 @@ def read_checkpoint(
     if isinstance(source, Checkpoint) and tables is None and root is None and layout is None:
         return source
     patterns = patterns_of(tables, "tables")
-    layouts = {pattern: Layout.parse(text) for pattern, text in per_name(layout, "layout").items()}
+    layouts = per_name(layout, "layout")
+    for text in layouts.values():
+        if text not in DIRECTIONS:
+            Layout.parse(text)
     if root is not None and not isinstance(root, str):
         raise InvalidRequest(f"root must be a dotted key, not {type(root).__name__}.")
     if not isinstance(source, str | os.PathLike):
-        return classify(_read_live(source), tables=patterns, root=root, layouts=layouts)
+        return classify(_read_live(source), tables=patterns, root=root, layout=layouts)
     if not os.fspath(source):
         raise CheckpointError("the checkpoint's path is empty. Give a file or a folder.")
     files, path = Files(), Path(os.path.expanduser(source))
     saved = read_path(path, files)
     with reading(path):
         if not isinstance(saved, Bundle):
-            checkpoint = classify(saved, tables=patterns, root=root, layouts=layouts)
+            checkpoint = classify(saved, tables=patterns, root=root, layout=layouts)
         elif root is not None or layouts:
             raise InvalidRequest("root and layout mean nothing for a bundle. Leave them out.")
         else:
@@ -61,7 +65,7 @@ def _read_live(source: Any) -> Saved:
     if isinstance(source, Mapping) or is_array(source):
         return Saved("mapping", walk(source))
     raise InvalidRequest(
-        f"the source is a {type(source).__name__}, but must be a path, a mapping of keys to arrays, or a module."
+        f"the source is a {type(source).__name__}, but must be a path, a mapping of arrays, or a module."
     )
 
 
@@ -75,9 +79,11 @@ def _from_bundle(bundle: Bundle, patterns: list[str] | None) -> Checkpoint:
     for name, stored in bundle.stored.items():
         if name in chosen:
             own = bundle.features[name]
-            tables[name] = SourceTable(name, Bundled(stored), own.pooling, own.padding_id)
+            tables[name] = SourceTable(
+                name, Bundled(stored), own.pooling, own.padding_id, records_padding=True
+            )
         else:
-            skipped.append(Skipped(name, "not chosen by tables=", (stored.info.rows, stored.info.dim)))
+            skipped.append(Skipped(name, "not among the chosen tables", (stored.info.rows, stored.info.dim)))
     features = {name: feature for name, feature in bundle.features.items() if feature.table in chosen}
     lstms = {name: _bundled_lstm(weights) for name, weights in bundle.lstms.items()}
     return Checkpoint("bundle", tables, lstms, tuple(skipped), features, bundle=bundle)

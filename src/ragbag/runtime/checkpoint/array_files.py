@@ -37,7 +37,16 @@ _SAFETENSORS_TYPES = {
 }
 
 
-def read_safetensors(container: Container) -> dict[str, Tensor]:
+def read_safetensors(container: Container, path: Path) -> dict[str, Tensor]:
+    # torch.distributed.checkpoint writes safetensors too. Only its name tells rank 0's file from a whole.
+    places = json.loads(container.metadata.get("DCP_SHARDING_INFO", "{}")).values()
+    if places and (
+        re.match(r"shard-\d+-", path.name) or any(any(place["saved_offsets"]) for place in places)
+    ):
+        raise CheckpointError(
+            f"{quoted(path)} holds only one rank's share. Save with enable_consolidation=True, and give the "
+            "consolidated files."
+        )
     tensors: dict[str, Tensor] = {}
     for key, record in container.records.items():
         dtype = _SAFETENSORS_TYPES.get(record.dtype)

@@ -22,6 +22,8 @@ class SourceTable:
     # None unless the checkpoint records them.
     pooling: str | None = None
     padding_id: int | None = None
+    # Whether a padding id of None is known, not assumed.
+    records_padding: bool = False
 
     @property
     def rows(self) -> int:
@@ -84,24 +86,6 @@ class SourceLstm:
             if is_coded:
                 arrays[f"{name}_scale"] = np.broadcast_to(np.float32(0), tensor.shape[:1])
         return LstmWeights(arrays).info
-
-    def kept(self) -> LstmWeights | None:
-        """The weights as stored, if ragbag can run them unchanged."""
-        if self.bundled:
-            return self.bundled
-        arrays: dict[str, np.ndarray] = {}
-        for name, tensor in self.tensors.items():
-            if len(tensor.shape) == 1:
-                arrays[name] = tensor.all_floats().copy()
-                continue
-            if not isinstance(tensor, Affine) or tensor.dtype != "qint8":
-                return None
-            scale, zero_point = tensor.parameters(0, tensor.shape[0])
-            if zero_point.any():
-                return None
-            arrays[name], arrays[f"{name}_scale"] = tensor.codes.all_raw().copy(), scale.copy()
-        # Left to the quantizer, which names the fault.
-        return LstmWeights(arrays) if all(np.isfinite(array).all() for array in arrays.values()) else None
 
 
 @dataclass(frozen=True)

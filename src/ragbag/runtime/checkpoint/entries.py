@@ -1,5 +1,6 @@
 """A checkpoint as a flat list of what was saved, before tables are told from the rest."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from ragbag.runtime.checkpoint.tensors import Tensor
 from ragbag.runtime.extents import Extent, File
 
+# The submodules in which torch.ao keeps a layer's weights.
+PACKING = re.compile(r"(^|\.)(_packed_params|_all_weight_values(\.\d+)?)$")
 # As torch's operators number them.
 BAG_MODES = {0: "sum", 1: "mean", 2: "max"}
 
@@ -22,6 +25,8 @@ class Layer:
     padding_id: int | None = None
     max_norm: float | None = None
     norm_type: float = 2.0
+    records_padding: bool = True
+    bidirectional: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,10 @@ def layer_of(attributes: Mapping[str, Any]) -> Layer | None:
             padding_id=padding if type(padding) is int else None,
             max_norm=float(max_norm) if isinstance(max_norm, int | float) else None,
             norm_type=float(attributes.get("norm_type") or 2.0),
+            records_padding="padding_idx" in attributes,
         )
+    if "hidden_size" in attributes and "bidirectional" in attributes and "batch_first" in attributes:
+        return Layer("recurrent layer", bidirectional=bool(attributes["bidirectional"]))
     if "in_features" in attributes and "out_features" in attributes:
         return Layer("Linear")
     if "normalized_shape" in attributes:

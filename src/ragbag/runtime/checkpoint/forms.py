@@ -50,11 +50,11 @@ def read_path(path: Path, files: Files) -> Saved | Bundle:
         kind = _sniff(data.head(_HEAD_BYTES))
         if kind == "json" and data.size <= _MAX_INDEX_BYTES:
             return _read_shards(path, array_files.read_index(data, path), files)
-        if shard := array_files.SHARD_NAME.fullmatch(path.name):
-            return _read_numbered(path, shard[1], int(shard[3]), shard[4], files)
         form, saved = _read_file(path, data)
         if isinstance(saved, Bundle):
             return saved
+        if shard := array_files.SHARD_NAME.fullmatch(path.name):
+            return _read_numbered(path, shard[1], int(shard[3]), shard[4], files)
         return Saved(form, saved.entries if isinstance(saved, Saved) else walk(saved), path)
 
 
@@ -81,7 +81,7 @@ def _read_file(path: Path, data: Extent) -> tuple[str, Any]:
             container = read_container(data)
             if is_bundle(container) and isinstance(data.store, File):
                 return "bundle", Bundle(data.store, container)
-            return "safetensors", array_files.read_safetensors(container)
+            return "safetensors", array_files.read_safetensors(container, path)
         case "zip":
             return _read_zip(Archive(data, path))
         case "npy":

@@ -19,6 +19,7 @@ _TYPE_CODES = {0: "fp32", 1: "fp16", 2: "int8", 3: "int4"}
 _ALIGNMENT = 16
 _COLLECTION = re.compile(r"(.*\.|)(?:embedding_bags|embeddings)\.[^.]+\.weight", re.DOTALL)
 _KERNEL = re.compile(r"(.*\.|)tbes\.(\d+)\.D_offsets", re.DOTALL)
+_REMAPPING = re.compile(r"(.*\.|)tbes\.\d+\.index_remapping(s_array|_hash_table)", re.DOTALL)
 _NEEDS_LAYOUT = 'Give each one\'s type and dim, as in layout={"NAME": "int8:16"} or --layout NAME=int8:16.'
 
 
@@ -33,7 +34,7 @@ class Layout:
         if not match or match[1] not in LAYOUTS:
             raise InvalidRequest(
                 f"layout is {quoted(text)}, but must be TYPE:DIM, such as int8:16. "
-                f"The types are {', '.join(LAYOUTS)}."
+                f"The types are {', '.join(LAYOUTS)}. For an LSTM, it is unidirectional or bidirectional."
             )
         return cls(match[1], int(match[2]))
 
@@ -102,6 +103,11 @@ def decode(entries: Sequence[Entry], given: Mapping[str, Layout]) -> list[Entry]
     """Turns byte matrices into tables. `given` holds the layouts that the user stated, by path."""
     tensors = {(entry.root, entry.key): entry.value for entry in entries if isinstance(entry.value, Tensor)}
     recorded = _recorded_layouts(entries, tensors)
+    pruned = {
+        (root, match[1])
+        for (root, key), t in tensors.items()
+        if (match := _REMAPPING.fullmatch(key)) and t.nbytes
+    }
     decoded, absorbed = [], set()
     for entry in entries:
         if is_byte_matrix(entry) and not entry.aside:
@@ -109,7 +115,13 @@ def decode(entries: Sequence[Entry], given: Mapping[str, Layout]) -> list[Entry]
             scales = (tensors[keys[0]], tensors[keys[1]]) if all(key in tensors for key in keys) else None
             absorbed.update(keys if scales else ())
             layout = given.get(entry.path) or recorded.get(entry.path)
-            if layout or scales or _COLLECTION.fullmatch(entry.key):
+            collection = _COLLECTION.fullmatch(entry.key)
+            if collection and (entry.root, collection[1]) in pruned:
+                fault = "is in a pruned collection, whose ids are not row numbers"
+                entry = dataclasses.replace(
+                    entry, value=Unreadable(entry.value.shape, "float32", fault, "Save it unpruned.")
+                )
+            elif layout or scales or collection:
                 entry = dataclasses.replace(entry, value=_decode(entry.value, layout, scales))
         decoded.append(entry)
     return [entry for entry in decoded if (entry.root, entry.key) not in absorbed]

@@ -8,12 +8,13 @@ import numpy as np
 
 from ragbag.runtime.checkpoint import rebuild
 from ragbag.runtime.checkpoint.elements import CARRIERS
-from ragbag.runtime.checkpoint.entries import Layer, layer_of
+from ragbag.runtime.checkpoint.entries import PACKING, Layer, layer_of
 from ragbag.runtime.checkpoint.tensors import InMemory, Tensor
 
 _LAYER_FIELDS = (
     *("num_embeddings", "embedding_dim", "mode", "padding_idx", "max_norm", "norm_type"),
     *("in_features", "out_features", "normalized_shape", "num_heads", "kdim"),
+    *("hidden_size", "bidirectional", "batch_first"),
 )
 
 
@@ -27,7 +28,7 @@ def module_items(module: Any) -> Iterator[tuple[str, Any, Layer | None]]:
         for path, child in module.named_modules(remove_duplicate=False)
     }
     for key, value in module.state_dict().items():
-        yield key, value, layers.get(key.replace("_packed_params.", "").rpartition(".")[0])
+        yield key, value, layers.get(PACKING.sub("", key.rpartition(".")[0]))
 
 
 def wrap(value: Any) -> Tensor | rebuild.PackedParameters | None:
@@ -46,7 +47,8 @@ def wrap(value: Any) -> Tensor | rebuild.PackedParameters | None:
         return _tensor(torch, value)
     if torch and isinstance(value, torch.ScriptObject):
         return rebuild.packed_parameters(value.__getstate__()[0], lambda part: wrap(part) or part)
-    return None
+    is_matrix = hasattr(value, "__array__") and getattr(value, "ndim", 0) == 2
+    return wrap(np.asarray(value)) if is_matrix else None
 
 
 def _tensor(torch: Any, value: Any) -> Tensor:

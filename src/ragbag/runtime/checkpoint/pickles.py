@@ -1,8 +1,8 @@
-"""Unpickling that imports nothing and calls nothing: every class, function and object is a Placeholder."""
+"""Unpickling that imports and runs nothing: every class, function and object is a Placeholder."""
 
 import pickle
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ragbag.runtime.extents import Damaged, Stream
@@ -54,14 +54,21 @@ def as_dict(value: Any) -> dict[Any, Any]:
     return value.entries
 
 
+def as_bytes(value: Any) -> bytes:
+    if isinstance(value, Placeholder):  # protocol 2 writes bytes as a call that encodes text
+        value = value.args[0] if value.args else b""
+    return value.encode("latin1") if isinstance(value, str) else bytes(memoryview(value))
+
+
 # The C unpickler sizes its memo and buffers by numbers in the file, so one altered byte can exhaust memory.
 class _Unpickler(pickle._Unpickler):
     dispatch = pickle._Unpickler.dispatch.copy()
     stack: list[Any]
     read: Callable[[int], bytes]
+    readers: Mapping[str, Callable[[Any], Any]]
 
-    def find_class(self, module: str, name: str) -> Placeholder:
-        return Placeholder(f"{module}.{name}")
+    def find_class(self, module: str, name: str) -> Any:
+        return self.readers.get(f"{module}.{name}") or Placeholder(f"{module}.{name}")
 
     def get_extension(self, code: int) -> None:
         self.stack.append(Placeholder(f"copyreg.extension_{code}"))
@@ -91,8 +98,15 @@ class _Unpickler(pickle._Unpickler):
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray  # type: ignore[assignment]
 
 
-def unpickle(stream: Stream, persistent_load: Callable[[Any], Any] | None = None) -> Any:
+def unpickle(
+    stream: Stream,
+    persistent_load: Callable[[Any], Any] | None = None,
+    *,
+    readers: Mapping[str, Callable[[Any], Any]] | None = None,
+) -> Any:
+    """`readers` are ragbag's own stand-ins for functions that the pickle names."""
     unpickler = _Unpickler(stream, encoding="latin1")
+    unpickler.readers = readers or {}
     if persistent_load:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign,assignment]
     try:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ragbag.runtime.checkpoint.elements import CARRIERS
 from ragbag.runtime.checkpoint.packed import Affine
-from ragbag.runtime.checkpoint.pickles import Placeholder
+from ragbag.runtime.checkpoint.pickles import Placeholder, as_bytes
 from ragbag.runtime.checkpoint.tensors import Strided, Tensor, Tiled, Unreadable, covers, row_major
 from ragbag.runtime.extents import Damaged, Extent
 
@@ -223,10 +223,9 @@ def _numpy_tensor(data: Any, dtype: Any, shape: Sequence[int], is_fortran: bool)
     kinds = {f"{carrier.kind}{carrier.itemsize}": carrier.name for carrier in CARRIERS.values()}
     if code not in kinds:
         return None
-    if isinstance(data, Placeholder):  # how protocol 2 writes bytes
-        data = data.args[0] if data.args else b""
-    data = data.encode("latin1") if isinstance(data, str) else data
-    return numpy_view(Extent.of(data), np.dtype(kinds[code]).newbyteorder(dtype.state[1]), shape, is_fortran)
+    return numpy_view(
+        Extent.of(as_bytes(data)), np.dtype(kinds[code]).newbyteorder(dtype.state[1]), shape, is_fortran
+    )
 
 
 def numpy_view(data: Extent, dtype: np.dtype[Any], shape: Sequence[int], is_fortran: bool) -> Tensor:

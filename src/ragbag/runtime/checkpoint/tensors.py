@@ -154,6 +154,28 @@ class Tiled(Tensor):
         return out
 
 
+class Renormalized(Tensor):
+    """The table of an embedding with max_norm, as its lookups see it."""
+
+    def __init__(self, tensor: Tensor, max_norm: float, norm_type: float) -> None:
+        self._tensor, self._max_norm, self._norm_type = tensor, max_norm, norm_type
+        self.shape, self.dtype = tensor.shape, tensor.dtype
+
+    @property
+    def identity(self) -> Hashable:
+        return self._tensor.identity, self._max_norm, self._norm_type
+
+    def raw(self, start: int, stop: int) -> Floats:
+        return self.floats(start, stop)
+
+    def floats(self, start: int, stop: int) -> Floats:
+        rows = self._tensor.floats(start, stop)
+        with np.errstate(all="ignore"):
+            norms = np.linalg.norm(rows.astype(np.float64), self._norm_type, axis=1, keepdims=True)
+            scales = np.where(norms > self._max_norm, self._max_norm / (norms + 1e-7), 1)
+            return rows * scales.astype(np.float32)
+
+
 def covers(shape: Sequence[int], boxes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> bool:
     """Whether boxes, given as (offsets, sizes), fill `shape` exactly once."""
     boxes = [box for box in boxes if 0 not in box[1]]

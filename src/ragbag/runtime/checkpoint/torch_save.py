@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from ragbag.runtime.checkpoint.elements import CARRIERS
-from ragbag.runtime.checkpoint.pickles import Placeholder, unpickle
+from ragbag.runtime.checkpoint.pickles import Placeholder, as_bytes, unpickle
 from ragbag.runtime.checkpoint.rebuild import Storage
 from ragbag.runtime.checkpoint.zips import Archive
 from ragbag.runtime.extents import Damaged, Extent
@@ -44,13 +44,18 @@ def read_zipped(archive: Archive, folder: str, record: str = "data") -> Any:
         name = f"{folder}{record}/{reference[2]}"
         return Storage(_storage_dtype(reference[1]), lambda: member(name), ">" if is_big else "<")
 
-    return unpickle(archive.member(f"{folder}{record}.pkl").stream(), storage)
+    return unpickle(archive.checked(f"{folder}{record}.pkl").stream(), storage)
+
+
+def _embedded_storage(data: Any) -> Any:
+    """Plain pickle stores each storage as a legacy torch.save file."""
+    return read_unzipped(Extent.of(as_bytes(data)))[1]
 
 
 def read_unzipped(data: Extent) -> tuple[str, Any]:
     """The form's name, and what was saved."""
     stream = data.stream()
-    first = unpickle(stream)
+    first = unpickle(stream, readers={"torch.storage._load_from_bytes": _embedded_storage})
     if not isinstance(first, int) or first != _LEGACY_MAGIC:
         return "pickle", first
     dtypes: dict[str, str] = {}

@@ -2,30 +2,52 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ragbag.core.errors import CheckpointError
 from ragbag.runtime.checkpoint import live, rebuild
-from ragbag.runtime.checkpoint.entries import Entry, Layer, layer_of
+from ragbag.runtime.checkpoint.entries import PACKING, Entry, Layer, layer_of
 from ragbag.runtime.checkpoint.pickles import Placeholder, as_dict
 from ragbag.runtime.checkpoint.tensors import Tensor
 
 OPTIMIZER = "optimizer state"
 
-_MAX_DEPTH = 100
+_IN_OBJECT = "part of an object of class "
+_MAX_DEPTH = 150
 # A pickle can share one container among many parents, so its size does not bound the walk.
-_MAX_STEPS = 2_000_000
-_SCALARS = (str, bytes, int, float, complex, type(None))
+_MAX_REPEATS = 500_000
+# A dict with more items is data, such as a map of ids, and its plain values are not listed one by one.
+_LISTED_ITEMS = 1000
+_SCALARS = (str, bytes, int, float, complex, type(None), np.generic)
 _OPTIMIZER_KEY = re.compile(
-    r"(.*[._])?(opt|optim|optimi[sz]ers?)([._]?\d+|[._]states?([._].*)?)?", re.IGNORECASE
+    r"(opt|(.*[._])?(optim|optimi[sz]ers?))([._]?\d+|[._]states?([._].*)?)?", re.IGNORECASE
 )
 
-Root = tuple[str, ...]
+
+class _Place(NamedTuple):
+    root: tuple[str, ...]
+    key: str
+    aside: str | None = None
+    layer: Layer | None = None
+
+    def child(self, key: str) -> "_Place":
+        """The place of an item in the dict that is here."""
+        aside = OPTIMIZER if is_optimizer_key(self.key) else self.aside
+        return _Place((*self.root, self.key) if self.key else self.root, key, aside)
+
+    def as_model(self) -> "_Place":
+        """A module or a state dict counts even inside an unknown object."""
+        return self._replace(aside=None) if self.aside and self.aside.startswith(_IN_OBJECT) else self
+
+    def entry(self, value: Any) -> Entry:
+        return Entry(self.root, self.key, value, self.layer, self.aside)
 
 
-def walk(saved: Any, root: Root = (), key: str = "") -> list[Entry]:
+def walk(saved: Any, root: tuple[str, ...] = (), key: str = "") -> list[Entry]:
     walker = _Walker()
-    walker.visit(saved, root, key, OPTIMIZER if any(map(is_optimizer_key, root)) else None)
+    walker.visit(saved, _Place(root, key))
     return walker.entries
 
 
@@ -37,114 +59,115 @@ class _Walker:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self._ancestors: set[int] = set()
-        self._steps = 0
+        self._seen: set[int] = set()
+        self._plain: set[int] = set()
+        self._repeats = 0
+        # Keeps made-up values alive, so that no id is used twice.
+        self._held: list[Any] = []
 
-    def visit(self, value: Any, root: Root, key: str, aside: str | None, layer: Layer | None = None) -> None:
-        if self._enter(value):
-            self._visit(value, root, key, aside, layer)
+    def visit(self, value: Any, place: _Place) -> None:
+        count = len(self.entries)
+        if id(value) not in self._plain and not _is_scalar(value):
+            if not self._enter(value):
+                return
+            leaf = _as_leaf(value)
+            if leaf is not None:
+                self.entries.append(place.entry(leaf))
+            elif len(self._ancestors) <= _MAX_DEPTH:
+                self._visit_inside(value, place)
             self._ancestors.remove(id(value))
+            if not all(isinstance(entry.value, str) for entry in self.entries[count:]):
+                return
+            self._plain.add(id(value))
+        # Whatever holds no tensor is listed once, not piece by piece.
+        self.entries[count:] = [place.entry(_describe(value))]
 
     def _enter(self, value: Any) -> bool:
         """False for a reference back to a container that is being walked."""
-        self._steps += 1
-        if self._steps > _MAX_STEPS or len(self._ancestors) > _MAX_DEPTH:
+        if id(value) in self._ancestors:
+            return False
+        self._repeats += id(value) in self._seen
+        if self._repeats > _MAX_REPEATS:
             raise CheckpointError(
-                f"the checkpoint has over {_MAX_STEPS} entries, or nests over {_MAX_DEPTH} deep. "
-                "Save the model's state dict alone."
+                f"the checkpoint repeats its entries over {_MAX_REPEATS} times. Save the state dict alone."
             )
-        is_new = id(value) not in self._ancestors
+        self._seen.add(id(value))
+        self._held.append(value)
         self._ancestors.add(id(value))
-        return is_new
+        return True
 
-    def _visit(self, value: Any, root: Root, key: str, aside: str | None, layer: Layer | None) -> None:
-        leaf = as_leaf(value)
-        if isinstance(leaf, Tensor | rebuild.PackedParameters):
-            self.entries.append(Entry(root, key, leaf, layer, aside))
-            return
-        below = (*root, key) if key else root
-        if key and is_optimizer_key(key):
-            aside = OPTIMIZER
-        count = len(self.entries)
+    def _visit_inside(self, value: Any, place: _Place) -> None:
         if live.is_module(value):
-            for name, item, owner in live.module_items(value):
-                self.visit(item, below, name, aside, owner)
-        elif _is_pickled_module(value):
-            self._visit_module(value, below, "", aside, None)
+            for key, item, layer in live.module_items(value):
+                self.visit(item, place.child(key)._replace(layer=layer))
+        elif isinstance(value, Placeholder) and "_modules" in value.attributes:
+            self._visit_module(value, place.as_model().child(""))
         elif items := (value if isinstance(value, Mapping) else as_dict(value)):
-            self._visit_items(items, below, aside)
+            self._visit_dict(items, place)
         elif isinstance(value, list | tuple):
-            self._visit_sequence(value, root, key, aside, layer)
+            for index, item in enumerate(value):
+                if not _is_plain(item):
+                    self.visit(item, place._replace(key=f"{place.key}.{index}" if place.key else str(index)))
         elif isinstance(value, Placeholder):
-            self._visit_object(value, root, key, aside)
-        # Whatever holds no tensor is listed once, not piece by piece.
-        if all(isinstance(entry.value, str) for entry in self.entries[count:]):
-            self.entries[count:] = [Entry(root, key, _describe(value), None, aside)]
+            self._visit_object(value, place)
 
-    def _visit_items(self, items: Mapping[Any, Any], root: Root, aside: str | None) -> None:
+    def _visit_dict(self, items: Mapping[Any, Any], place: _Place) -> None:
         if "param_groups" in items and "state" in items:
-            aside = OPTIMIZER
-        is_large = len(items) > 1000  # such as a map of ids
+            place = place._replace(aside=OPTIMIZER)
+        elif place.aside and any(isinstance(key, str) and key.endswith(".weight") for key in items):
+            place = place.as_model()
+        inside, is_data = place.child(""), len(items) > _LISTED_ITEMS
         for key, item in items.items():
-            if not (is_large and _is_scalar(item)):
-                self.visit(item, root, _key_text(key), aside)
+            if not (is_data and _is_plain(item)):
+                self.visit(item, inside._replace(key=_key_text(key)))
 
-    def _visit_sequence(
-        self, items: Any, root: Root, key: str, aside: str | None, layer: Layer | None
-    ) -> None:
-        for index, item in enumerate(items):
-            if not _is_scalar(item) and not (isinstance(item, list | tuple) and all(map(_is_scalar, item))):
-                self.visit(item, root, f"{key}.{index}" if key else str(index), aside, layer)
-
-    def _visit_object(self, value: Placeholder, root: Root, key: str, aside: str | None) -> None:
-        """State dicts and modules inside an unknown object count; its own arrays count only if asked for."""
-        below = (*root, key) if key else root
+    def _visit_object(self, value: Placeholder, place: _Place) -> None:
         attributes = value.attributes
-        if "param_groups" in attributes:
-            aside = OPTIMIZER
-        parts = {**dict(enumerate((*(value.args or ()), *value.elements))), **attributes}
-        for name, item in parts.items():
-            if not _is_scalar(item):
-                is_own = isinstance(as_leaf(item), Tensor)
-                reason = aside or (f"part of a {value.name} object" if is_own else None)
-                self.visit(item, below, _key_text(name), reason)
+        aside = OPTIMIZER if "param_groups" in attributes else place.aside or _IN_OBJECT + value.name
+        inside = place._replace(aside=aside).child("")
+        for key, item in [*enumerate((*(value.args or ()), *value.elements)), *attributes.items()]:
+            if not _is_plain(item):
+                self.visit(item, inside._replace(key=_key_text(key)))
 
-    def _visit_module(
-        self, module: Placeholder, root: Root, prefix: str, aside: str | None, outer: Layer | None
-    ) -> None:
+    def _visit_module(self, module: Placeholder, place: _Place) -> None:
+        """Lists the module's state dict. `place.key` is its prefix there."""
         attributes = module.attributes
-        layer = outer or attributes.get(Layer) or layer_of(attributes)
+        place = place._replace(layer=place.layer or attributes.get(Layer) or layer_of(attributes))
         hidden = rebuild.set_members(attributes.get("_non_persistent_buffers_set"))
-        for group in ("_parameters", "_buffers"):
-            for name, item in as_dict(attributes.get(group)).items():
-                if item is not None:
-                    reason = aside or (
-                        "a buffer that is not part of the state dict" if name in hidden else None
-                    )
-                    self.visit(item, root, f"{prefix}{name}", reason, layer)
-        for name, item in attributes.items():
-            if isinstance(item, Placeholder) and item.short_name == "ScriptObject":
-                self.visit(item, root, f"{prefix}{name}", aside, layer)
+        packed = {
+            k: v
+            for k, v in attributes.items()
+            if isinstance(v, Placeholder) and v.short_name == "ScriptObject"
+        }
+        for name, item in (
+            as_dict(attributes.get("_parameters")) | as_dict(attributes.get("_buffers")) | packed
+        ).items():
+            aside = place.aside or ("a buffer outside the state dict" if name in hidden else None)
+            if item is not None:
+                self.visit(item, place._replace(key=f"{place.key}{name}", aside=aside))
         for name, child in as_dict(attributes.get("_modules")).items():
             if isinstance(child, Placeholder) and self._enter(child):
-                self._visit_module(
-                    child, root, f"{prefix}{name}.", aside, layer if name == "_packed_params" else None
-                )
+                owner = place.layer if PACKING.search(f"{place.key}{name}") else None
+                self._visit_module(child, place._replace(key=f"{place.key}{name}.", layer=owner))
                 self._ancestors.remove(id(child))
 
 
-def as_leaf(value: Any) -> Any:
-    """A Tensor or PackedParameters, if `value` stands for one; otherwise None."""
+def _as_leaf(value: Any) -> Tensor | rebuild.PackedParameters | None:
     if isinstance(value, Tensor | rebuild.PackedParameters):
         return value
     return rebuild.rebuild(value) if isinstance(value, Placeholder) else live.wrap(value)
 
 
-def _is_pickled_module(value: Any) -> bool:
-    return isinstance(value, Placeholder) and "_modules" in value.attributes
-
-
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, _SCALARS) or (isinstance(value, Placeholder) and value.short_name == "scalar")
+    return isinstance(value, _SCALARS) or (
+        isinstance(value, Placeholder) and value.name.endswith("array.scalar")
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    return _is_scalar(value) or (
+        isinstance(value, list | tuple) and len(value) < 100 and all(map(_is_scalar, value))
+    )
 
 
 def _key_text(key: Any) -> str:
@@ -156,6 +179,6 @@ def _key_text(key: Any) -> str:
 
 
 def _describe(value: Any) -> str:
-    if not isinstance(value, Placeholder):
-        return type(value).__name__
-    return "numpy scalar" if value.short_name == "scalar" else value.name
+    if isinstance(value, Placeholder):
+        return "numpy scalar" if _is_scalar(value) else value.name
+    return type(value).__name__

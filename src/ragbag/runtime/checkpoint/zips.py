@@ -5,6 +5,7 @@ import struct
 import tempfile
 import threading
 import zipfile
+import zlib
 from pathlib import Path
 from typing import IO, cast
 
@@ -23,7 +24,7 @@ class Archive:
         self.path = path
         try:
             self._zip = zipfile.ZipFile(cast(IO[bytes], data.stream()))
-        except (zipfile.BadZipFile, OSError):
+        except (zipfile.BadZipFile, OSError, Damaged):
             raise Damaged("the zip directory at its end is missing or unreadable") from None
         self.names = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
 
@@ -42,6 +43,15 @@ class Archive:
         if info.flag_bits & 1:
             raise CheckpointError(f"{quoted(self.path)} is encrypted. Unzip it first.")
         return stored if is_plain else Extent(_Inflated(self._zip, info, self.path), 0, info.file_size)
+
+    def checked(self, name: str) -> Extent:
+        """A member that gives structure, whose damage could pass for other shapes or names."""
+        member, expected, actual = self.member(name), self.names[name].CRC, 0
+        for start in range(0, member.size if expected else 0, _PIECE):  # torch can be told to write no CRC
+            actual = zlib.crc32(member.array(start, min(_PIECE, member.size - start)).data, actual)
+        if actual != expected:
+            raise Damaged(f"record {quoted(name)} fails its checksum")
+        return member
 
 
 class _Inflated:

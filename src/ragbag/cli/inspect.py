@@ -1,0 +1,155 @@
+"""`ragbag inspect`"""
+
+import dataclasses
+from typing import Any
+
+from ragbag.cli.options import RUN_FLAGS, Source, with_load_options
+from ragbag.cli.output import JsonFlag, print_json, print_table, printable
+from ragbag.core.description import DTYPES
+from ragbag.core.errors import listed
+from ragbag.core.sizes import format_size
+from ragbag.runtime.blocks import table_info
+from ragbag.runtime.checkpoint import Checkpoint
+from ragbag.runtime.loading import LoadOptions
+from ragbag.runtime.names import assign
+from ragbag.runtime.planning import Choices, choose_dtypes, choose_features
+
+_LSTM_DTYPES = ("fp32", "int8")
+
+
+@with_load_options(without=(*RUN_FLAGS, "threads"))
+def inspect(source: Source, options: LoadOptions, json: JsonFlag = False) -> None:
+    """List a checkpoint's tables and LSTMs, what is skipped, and what is assumed. Reads no rows."""
+    report = {"source": str(source), **_describe(options.read(source), options.choices)}
+    if json:
+        print_json(report)
+        return
+    revision = f", revision {report['revision']}" if report["revision"] else ""
+    print(printable(f"{source}: {report['form']}{revision}"))
+    for section in (_print_tables, _print_features, _print_lstms, _print_skipped, _print_assumptions):
+        section(report)
+
+
+def _describe(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
+    table_dtypes, lstm_dtypes = choose_dtypes(checkpoint, choices.dtype)
+    features = choose_features(checkpoint, choices)
+    padded = assign(choices.padding_id, features, "padding_id")
+    owners: dict[object, str] = {}
+    tables = {}
+    for name, table in checkpoint.tables.items():
+        owner = owners.setdefault(table.tensor.identity, name)
+        tables[name] = {
+            "key": table.key,
+            "rows": table.rows,
+            "dim": table.dim,
+            "stored_dtype": table.stored_dtype,
+            "stored_bytes": table.nbytes,
+            "dtype": table_dtypes[name],
+            "bytes": {dtype: table_info(dtype, table.rows, table.dim).nbytes for dtype in DTYPES},
+            "tied_to": None if owner == name else owner,
+        }
+    lstms = {
+        name: {
+            **{k: v for k, v in dataclasses.asdict(lstm.info(lstm_dtypes[name])).items() if k != "nbytes"},
+            "stored_dtype": lstm.stored_dtype,
+            "stored_bytes": lstm.nbytes,
+            "bytes": {dtype: lstm.info(dtype).nbytes for dtype in _LSTM_DTYPES},
+        }
+        for name, lstm in checkpoint.lstms.items()
+    }
+    described = {}
+    for name, feature in features.items():
+        is_unrecorded = name in tables and not checkpoint.tables[name].records_padding
+        described[name] = {
+            "table": feature.table,
+            "pooling": feature.pooling or "sum",
+            "pooling_assumed": feature.pooling is None,
+            "padding_id": feature.padding_id,
+            "padding_assumed": is_unrecorded and feature.padding_id is None and name not in padded,
+        }
+    return {
+        "form": checkpoint.form,
+        "revision": checkpoint.bundle and checkpoint.bundle.revision,
+        "tables": tables,
+        "features": described,
+        "lstms": lstms,
+        "skipped": [dataclasses.asdict(entry) for entry in checkpoint.skipped],
+    }
+
+
+def _settings(feature: dict[str, Any]) -> list[str]:
+    padding = "none" if feature["padding_id"] is None else str(feature["padding_id"])
+    return [feature["pooling"] + "?" * feature["pooling_assumed"], padding + "?" * feature["padding_assumed"]]
+
+
+def _print_tables(report: dict[str, Any]) -> None:
+    rows, totals = [], [0] * (1 + len(DTYPES))
+    for name, table in report["tables"].items():
+        sizes = [table["stored_bytes"], *table["bytes"].values()]
+        if table["tied_to"] is None:
+            totals = [total + size for total, size in zip(totals, sizes, strict=True)]
+        shown = ["tied"] * len(sizes) if table["tied_to"] else [format_size(size) for size in sizes]
+        shape = [f"{table['rows']:,}", table["dim"]]
+        rows.append(
+            [
+                name,
+                *shape,
+                table["stored_dtype"],
+                *shown,
+                table["dtype"],
+                *_settings(report["features"][name]),
+            ]
+        )
+    if len(rows) > 1:
+        rows.append(["total", "", "", "", *map(format_size, totals), "", "", ""])
+    if rows:
+        print()
+        header = ["table", "rows", "dim", "stored", "size", *DTYPES, "loads as", "pooling", "padding"]
+        print_table(header, rows, right=["rows", "dim", "size", *DTYPES])
+    for name, table in report["tables"].items():
+        if table["tied_to"]:
+            print(printable(f"{name} is tied to {table['tied_to']}, and at one dtype they are stored once."))
+
+
+def _print_features(report: dict[str, Any]) -> None:
+    extra = {name: feature for name, feature in report["features"].items() if name not in report["tables"]}
+    if extra:
+        print()
+        rows = ([name, feature["table"], *_settings(feature)] for name, feature in extra.items())
+        print_table(["feature", "table", "pooling", "padding"], rows)
+
+
+def _print_lstms(report: dict[str, Any]) -> None:
+    rows = [
+        [
+            *(name, lstm["input_size"], lstm["hidden_size"], lstm["num_layers"], 1 + lstm["bidirectional"]),
+            *(lstm["proj_size"] or "none", lstm["stored_dtype"]),
+            *map(format_size, (lstm["stored_bytes"], *lstm["bytes"].values())),
+            lstm["dtype"],
+        ]
+        for name, lstm in report["lstms"].items()
+    ]
+    if rows:
+        print()
+        shape = ["input", "hidden", "layers", "directions", "projection"]
+        header = ["LSTM", *shape, "stored", "size", *_LSTM_DTYPES, "loads as"]
+        print_table(header, rows, right=[*shape, "size", *_LSTM_DTYPES])
+
+
+def _print_skipped(report: dict[str, Any]) -> None:
+    if report["skipped"]:
+        print()
+        rows = ([e["key"], " × ".join(map(str, e["shape"] or ())), e["reason"]] for e in report["skipped"])
+        print_table(["skipped", "shape", "reason"], rows)
+
+
+def _print_assumptions(report: dict[str, Any]) -> None:
+    notes = []
+    for field, assumed, flag in (
+        ("pooling", "sum pooling", "--pooling mean, or --pooling NAME=mean"),
+        ("padding", "no padding id", "--padding-id 0, or --padding-id NAME=0"),
+    ):
+        if names := [name for name, feature in report["features"].items() if feature[f"{field}_assumed"]]:
+            notes.append(f"? Assumed, not recorded: {assumed} for {listed(names, 4)}. Set it with {flag}.")
+    if notes:
+        print("", *notes, sep="\n")
