@@ -1,0 +1,88 @@
+"""A stream that any number of tasks share."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Iterable
+from time import monotonic
+from typing import Any
+
+import grpc
+
+from ragbag.client.multiplexer import Multiplexer
+from ragbag.core.errors import RagbagError
+from ragbag.wire.errors import from_stream_error, too_late
+from ragbag.wire.requests import Encoded
+from ragbag.wire.responses import Reply
+
+_Pending = asyncio.Future[Reply | RagbagError]
+
+
+class AsyncStream:
+    def __init__(self, open_stream: Any, address: str, max_reply_size: int) -> None:
+        self._address = address
+        self._calls: Multiplexer[_Pending] = Multiplexer(address, max_reply_size)
+        self._has_unsent = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._rpc = open_stream()
+        self._tasks = [self._loop.create_task(self._read()), self._loop.create_task(self._write())]
+
+    @property
+    def ended(self) -> bool:
+        return self._calls.failure is not None
+
+    async def call(self, request: Encoded, deadline: float) -> Reply:
+        pending: _Pending = self._loop.create_future()
+        call_id = self._calls.add(request, deadline, pending)
+        self._has_unsent.set()
+        timer = None if deadline == math.inf else self._loop.call_later(deadline - monotonic(), self._expire, pending)
+        outcome = None
+        try:
+            outcome = await pending
+        finally:
+            if timer:
+                timer.cancel()
+            if not isinstance(outcome, Reply):
+                self._calls.cancel(call_id)
+                self._has_unsent.set()
+        if isinstance(outcome, RagbagError):
+            raise outcome
+        return outcome
+
+    def close(self, error: RagbagError | None) -> None:
+        _settle(self._calls.fail(error))
+        self._rpc.cancel()
+        for task in self._tasks:
+            task.cancel()
+
+    def _expire(self, pending: _Pending) -> None:
+        _settle([(pending, too_late(self._address))])
+
+    async def _write(self) -> None:
+        # The reader learns why the stream broke, and tells the callers.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError, grpc.aio.BaseError):
+            self._calls.read_metadata(await self._rpc.initial_metadata())
+            while True:
+                await self._has_unsent.wait()
+                self._has_unsent.clear()
+                while self._calls.has_unsent:
+                    message, refused = self._calls.next_message()
+                    _settle(refused)
+                    if message:
+                        await self._rpc.write(message)
+
+    async def _read(self) -> None:
+        failure = None
+        try:
+            async for message in self._rpc:
+                _settle(self._calls.answers(message))
+        except grpc.RpcError as error:
+            failure = from_stream_error(error, self._address)
+        finally:
+            self.close(failure)
+
+
+def _settle(outcomes: Iterable[tuple[_Pending, Reply | RagbagError]]) -> None:
+    for pending, outcome in outcomes:
+        if not pending.done():
+            pending.set_result(outcome)

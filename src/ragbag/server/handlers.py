@@ -1,0 +1,68 @@
+"""The `ragbag.v1.Recommender` service.
+
+Handlers take and return bytes: gRPC's own parsing would report a malformed message as UNKNOWN.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import grpc
+
+from ragbag.core.errors import RagbagError
+from ragbag.runtime.batcher import as_ragbag_error
+from ragbag.server.service import Service
+from ragbag.server.stream import Streams, encode_outcome
+from ragbag.wire.description import encode_description
+from ragbag.wire.errors import as_status
+from ragbag.wire.framing import parse
+from ragbag.wire.generated import ragbag_pb2 as pb
+from ragbag.wire.methods import METHODS, SERVICE, Method
+from ragbag.wire.requests import DECODERS, MESSAGES
+
+
+def recommender_handler(service: Service, streams: Streams) -> grpc.GenericRpcHandler:
+    unary = {method.rpc: _unary(service, method) for method in METHODS} | {"Describe": partial(_describe, service)}
+    handlers: dict[str, Any] = {rpc: grpc.unary_unary_rpc_method_handler(call) for rpc, call in unary.items()}
+    handlers["Stream"] = grpc.stream_stream_rpc_method_handler(streams.serve)
+    return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+
+async def abort(context: Any, error: RagbagError) -> NoReturn:
+    """Ends a call with the error's status, message and reason."""
+    await context.abort(*as_status(error))
+    raise AssertionError("abort() always raises")
+
+
+def _unary(service: Service, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
+    kind, decode, limits, workers = MESSAGES[method], DECODERS[method], service.limits, service.settings.workers
+
+    async def handle(data: bytes, context: Any) -> bytes:
+        refusal: RagbagError | None = service.overload()
+        if refusal is None:
+            try:
+                message = parse(kind, data)
+                call = service.accept(
+                    decode(message, limits), context.time_remaining(), message.model, message.revision
+                )
+                del message
+            except Exception as error:
+                refusal = as_ragbag_error(error)
+        if refusal is not None:
+            service.count_refusal(method.field, refusal)
+            await abort(context, refusal)
+        outcome = await service.run(call)
+        if isinstance(outcome, RagbagError):
+            await abort(context, outcome)
+        return b"".join(encode_outcome(call, outcome, workers))
+
+    return handle
+
+
+async def _describe(service: Service, data: bytes, context: Any) -> bytes:
+    try:
+        message = parse(pb.DescribeRequest, data)
+        description = service.describe(message.model, message.revision)
+    except RagbagError as error:
+        await abort(context, error)
+    return encode_description(description, service.name, service.limits, service.settings.workers).SerializeToString()

@@ -1,0 +1,183 @@
+"""Answers core requests under the server's limits, batching and metrics. It knows no transport.
+
+Everything here runs on the event loop's thread.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from ragbag.core.description import Description
+from ragbag.core.errors import NotFound, Overloaded, RagbagError, Unavailable, quoted
+from ragbag.core.protocol import Engine
+from ragbag.core.requests import LookupRequest, Request
+from ragbag.core.results import Result
+from ragbag.runtime.batcher import Batcher, Ticket
+from ragbag.server import counters
+from ragbag.server.settings import Settings
+from ragbag.server.skipped import count_skipped
+from ragbag.wire.errors import RevisionMismatch
+from ragbag.wire.limits import past_limit
+from ragbag.wire.methods import METHOD_OF_REQUEST
+
+
+class Call(Ticket):
+    """An accepted request. `on_done` is called with it once, on the loop, however it ends."""
+
+    __slots__ = ("id", "method", "nbytes", "on_done")
+
+    id: int
+    method: str
+    nbytes: int
+    on_done: Callable[["Call"], object]
+
+
+class Service:
+    def __init__(self, settings: Settings, counts: Any) -> None:
+        self.settings = settings
+        self.name = settings.name
+        self.limits = settings.limits
+        self.draining = False
+        self._counts = counts
+        self._engine: Engine | None = None
+        # Earlier revisions, which answer only requests pinned to them.
+        self._kept: dict[str, Engine] = {}
+        self.queued = self._queued_bytes = 0
+        self._loop = asyncio.get_running_loop()
+        self._batcher = Batcher(
+            partial(self._loop.call_soon_threadsafe, self._finish),
+            max_batch_cost=settings.max_batch_cost,
+            max_delay=settings.max_delay,
+            threads=settings.batch_threads,
+        )
+        self.submit = self._batcher.submit
+        self._full = Overloaded(
+            f"the server's queue is full ({settings.max_queue} requests, or {settings.max_queue_size} bytes). "
+            "Send fewer at a time, or raise --workers, --max-queue or --max-queue-size."
+        )
+
+    @property
+    def ready(self) -> bool:
+        return self._engine is not None and not self.draining
+
+    def swap(self, engine: Engine, *, keep_previous: bool = False) -> None:
+        """New requests go to `engine`. Queued ones finish on the engine that accepted them."""
+        if keep_previous and self._engine is not None:
+            self._kept[self._engine.description.revision] = self._engine
+        self._kept.pop(engine.description.revision, None)
+        self._engine = engine
+
+    def release(self, revision: str) -> None:
+        self._kept.pop(revision, None)
+
+    def describe(self, model: str = "", revision: str = "") -> Description:
+        return self._engine_for(model, revision).description
+
+    async def answer(
+        self, request: Request, *, timeout: float | None = None, model: str = "", revision: str = ""
+    ) -> Result:
+        """The request's result, or a RagbagError. If the awaiting task is cancelled, so is the request."""
+        try:
+            call = self.accept(request, timeout, model, revision)
+        except RagbagError as error:
+            self.count_refusal(METHOD_OF_REQUEST[type(request)].field, error)
+            raise
+        outcome = await self.run(call)
+        if isinstance(outcome, RagbagError):
+            raise outcome
+        return outcome
+
+    def overload(self) -> Overloaded | None:
+        """The refusal, if the queue is full. A transport asks before it spends time on decoding."""
+        return self._full if self.queued >= self.settings.max_queue else None
+
+    def accept(
+        self, request: Request, timeout: float | None, model: str, revision: str, max_reply: int = 0
+    ) -> Call:
+        """Validates a request and takes a place in the queue. The call must then go to `run` or `submit`."""
+        engine = self._engine_for(model, revision)
+        nbytes = self.limits.check(request)
+        job = engine.prepare(request)
+        reply = job.reply_bytes
+        if reply > self.limits.max_reply_size:
+            raise past_limit(f"the reply would take {reply} bytes", self.limits.max_reply_size, "--max-reply-size")
+        if 0 < max_reply < reply:
+            raise past_limit(f"the reply would take {reply} bytes", max_reply, "the client's max_message_size")
+        nbytes += reply
+        if self.overload() or (self.queued and self._queued_bytes + nbytes > self.settings.max_queue_size):
+            raise Overloaded(*self._full.args)
+        call = Call(engine, job, math.inf if timeout is None else monotonic() + timeout)
+        call.method, call.nbytes = METHOD_OF_REQUEST[type(request)].field, nbytes
+        self.queued += 1
+        self._queued_bytes += nbytes
+        self._counts[counters.QUEUED] = self.queued
+        return call
+
+    async def run(self, call: Call) -> Result | RagbagError:
+        done = self._loop.create_future()
+        call.on_done = partial(_resolve, done)
+        self.submit((call,))
+        try:
+            await done
+        except asyncio.CancelledError:
+            call.cancelled = True
+            raise
+        assert call.outcome is not None
+        return call.outcome
+
+    def count_refusal(self, method: str, error: RagbagError) -> None:
+        """Counts a request that was never accepted. `method` is one of `counters.METHOD_LABELS`."""
+        self._counts[counters.REQUESTS[method][error.status]] += 1
+
+    def close(self) -> None:
+        self._batcher.close(timeout=1.0)
+        self._engine = None
+        self._kept.clear()
+
+    def _engine_for(self, model: str, revision: str) -> Engine:
+        engine = self._engine
+        if engine is None or self.draining:
+            state = "shutting down" if self.draining else "still loading its model"
+            raise Unavailable(f"the server is {state}. Try again shortly.")
+        if model and model != self.name:
+            raise NotFound(f"there is no model {quoted(model)}. This server has {quoted(self.name)}.")
+        if revision and revision != engine.description.revision:
+            if revision in self._kept:
+                return self._kept[revision]
+            raise RevisionMismatch(
+                f"the request is pinned to revision {quoted(revision)}, but the server has "
+                f"{quoted(engine.description.revision)}."
+            )
+        return engine
+
+    def _finish(self, calls: list[Call]) -> None:
+        counts, now = self._counts, monotonic()
+        if calls[0].started_at is not None:
+            counters.BATCH_SIZE.observe(counts, calls[0].batched_requests)
+        self.queued -= len(calls)
+        counts[counters.QUEUED] = self.queued
+        for call in calls:
+            self._queued_bytes -= call.nbytes
+            outcome = call.outcome
+            if outcome is None:
+                # gRPC cancels a handler when its deadline passes, and its clock is a little coarser.
+                status = "DEADLINE_EXCEEDED" if call.deadline < now + 0.002 else "CANCELLED"
+            elif isinstance(outcome, RagbagError):
+                status = outcome.status
+            else:
+                status = "OK"
+                counters.LATENCY[call.method].observe(counts, now - call.queued_at)
+                request = call.job.request
+                if type(request) is LookupRequest and request.skip_out_of_range:
+                    counts[counters.SKIPPED_IDS] += count_skipped(request, call.engine.description)
+            counts[counters.REQUESTS[call.method][status]] += 1
+            counters.QUEUE_TIME.observe(counts, (call.started_at or now) - call.queued_at)
+            call.on_done(call)
+
+
+def _resolve(done: "asyncio.Future[None]", _: Call) -> None:
+    if not done.cancelled():
+        done.set_result(None)

@@ -1,0 +1,1 @@
+"""The generated stubs, and the codec between their messages and the core types."""
