@@ -37,7 +37,9 @@ class AsyncClient(BaseClient[AsyncStream]):
         self._spread_over(message.execution.workers)
         return decode_description(message)
 
-    async def lookup(self, features: Any, *, pooling: Pooling = None, out_of_range: str = "error") -> LookupResult:
+    async def lookup(
+        self, features: Any, *, pooling: Pooling = None, out_of_range: str = "error"
+    ) -> LookupResult:
         """As `Model.lookup`."""
         return cast(LookupResult, await self._execute(lookup_request(features, pooling, out_of_range)))
 
@@ -51,9 +53,13 @@ class AsyncClient(BaseClient[AsyncStream]):
         return_sequences: bool = False,
     ) -> State:
         """As `Model.encode`."""
-        return cast(State, await self._execute(encode_request(lstm, sequences, table, initial, return_sequences)))
+        return cast(
+            State, await self._execute(encode_request(lstm, sequences, table, initial, return_sequences))
+        )
 
-    async def top_k(self, table: str, queries: Any, *, k: int = 10, metric: str = "dot", exclude: Any = None) -> TopK:
+    async def top_k(
+        self, table: str, queries: Any, *, k: int = 10, metric: str = "dot", exclude: Any = None
+    ) -> TopK:
         """As `Model.top_k`."""
         return cast(TopK, await self._execute(top_k_request(table, queries, k, metric, exclude)))
 
@@ -75,7 +81,9 @@ class AsyncClient(BaseClient[AsyncStream]):
     async def _call(self, request: Encoded) -> Reply:
         async def send(connection: Connection[AsyncStream], deadline: float) -> Reply:
             if not self._streaming:
-                message = await connection.unary[request.method](request.payload, timeout=seconds_left(deadline))
+                message = await connection.unary[request.method](
+                    request.payload, timeout=seconds_left(deadline)
+                )
                 return decode_reply(message, request)
             if connection.stream is None or connection.stream.ended:
                 connection.stream = AsyncStream(connection.open_stream, self._address, self._max_message_size)
@@ -85,7 +93,9 @@ class AsyncClient(BaseClient[AsyncStream]):
         self._spread_over(reply.workers)
         return reply
 
-    async def _with_retries(self, send: Callable[[Connection[AsyncStream], float], Awaitable[_Value]]) -> _Value:
+    async def _with_retries(
+        self, send: Callable[[Connection[AsyncStream], float], Awaitable[_Value]]
+    ) -> _Value:
         self._stay_on_one_loop()
         deadline = monotonic() + self._timeout
         for attempt in itertools.count():
@@ -108,9 +118,13 @@ class AsyncClient(BaseClient[AsyncStream]):
         loop = asyncio.get_running_loop()
         self._loop = self._loop or loop
         if self._loop is not loop:
-            raise InvalidRequest("this AsyncClient was first used on another event loop. Make one for each loop.")
+            raise InvalidRequest(
+                "this AsyncClient was first used on another event loop. Make one for each loop."
+            )
 
-    def _open_channel(self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]) -> Any:
+    def _open_channel(
+        self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]
+    ) -> Any:
         if credentials is None:
             return grpc.aio.insecure_channel(self._address, options)
         return grpc.aio.secure_channel(self._address, credentials, options)

@@ -35,7 +35,11 @@ class AsyncStream:
         pending: _Pending = self._loop.create_future()
         call_id = self._calls.add(request, deadline, pending)
         self._has_unsent.set()
-        timer = None if deadline == math.inf else self._loop.call_later(deadline - monotonic(), self._expire, pending)
+        timer = (
+            None
+            if deadline == math.inf
+            else self._loop.call_later(deadline - monotonic(), self._expire, pending)
+        )
         outcome = None
         try:
             outcome = await pending

@@ -37,13 +37,17 @@ class Connection(Generic[_Stream]):
     def __init__(self, channel: Any) -> None:
         self.channel = channel
         self.unary = {
-            method: channel.unary_unary(f"/{SERVICE}/{method.rpc}", response_deserializer=RESPONSES[method].FromString)
+            method: channel.unary_unary(
+                f"/{SERVICE}/{method.rpc}", response_deserializer=RESPONSES[method].FromString
+            )
             for method in METHODS
         }
         self.describe = channel.unary_unary(
             f"/{SERVICE}/Describe", pb.DescribeRequest.SerializeToString, pb.DescribeResponse.FromString
         )
-        self.open_stream = channel.stream_stream(f"/{SERVICE}/Stream", response_deserializer=pb.StreamResponse.FromString)
+        self.open_stream = channel.stream_stream(
+            f"/{SERVICE}/Stream", response_deserializer=pb.StreamResponse.FromString
+        )
         self.stream: _Stream | None = None
 
 
@@ -73,9 +77,13 @@ class BaseClient(ABC, Generic[_Stream]):
         if not isinstance(address, str) or not address.strip() or not address.isprintable():
             raise InvalidRequest(f'the address is {quoted(address)}, but must be like "localhost:8001".')
         if address.startswith(("http://", "https://", "grpc://")):
-            raise InvalidRequest(f'the address is {quoted(address)}. Leave out the scheme, as in "localhost:8001".')
+            raise InvalidRequest(
+                f'the address is {quoted(address)}. Leave out the scheme, as in "localhost:8001".'
+            )
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise InvalidRequest(f"timeout is {quoted(timeout)}, but must be a positive number of seconds, or None.")
+            raise InvalidRequest(
+                f"timeout is {quoted(timeout)}, but must be a positive number of seconds, or None."
+            )
         if not isinstance(model, str) or not model.isprintable():
             raise InvalidRequest(f"model is {quoted(model)}, but must be the served model's name.")
         self._address = address
@@ -97,7 +105,9 @@ class BaseClient(ABC, Generic[_Stream]):
         return f"{type(self).__name__}({self._address!r})"
 
     @abstractmethod
-    def _open_channel(self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]) -> Any: ...
+    def _open_channel(
+        self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]
+    ) -> Any: ...
 
     def _encode(self, request: Request, revision: str = "") -> Encoded:
         encoded = encode_request(request, self._model, revision)

@@ -109,7 +109,9 @@ class Client(BaseClient[SyncStream], Recommender):
                 connection.stream = SyncStream(connection.open_stream, self._address, self._max_message_size)
             return connection.stream
 
-    def _open_channel(self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]) -> Any:
+    def _open_channel(
+        self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]
+    ) -> Any:
         if credentials is None:
             return grpc.insecure_channel(self._address, options)
         return grpc.secure_channel(self._address, credentials, options)

@@ -153,7 +153,9 @@ class Batcher:
             if ticket.cancelled:
                 dropped.append(ticket)
             elif ticket.deadline <= now:
-                ticket.outcome = DeadlineExceeded("the deadline passed in the server's queue. Raise the timeout.")
+                ticket.outcome = DeadlineExceeded(
+                    "the deadline passed in the server's queue. Raise the timeout."
+                )
                 dropped.append(ticket)
             else:
                 cost += ticket.job.cost

@@ -102,7 +102,9 @@ def _lookup_slices(request: LookupRequest, model: Description, pieces: int) -> _
 def _rectangles(spans: Iterator[tuple[int, int]], batch: int) -> Iterator[tuple[int, int]]:
     """Cuts runs of bags further, until each is either whole features or part of one, as a request must be."""
     for start, stop in spans:
-        borders = (border for border in (start + -start % batch, stop - stop % batch) if start < border < stop)
+        borders = (
+            border for border in (start + -start % batch, stop - stop % batch) if start < border < stop
+        )
         yield from pairwise(sorted({start, *borders, stop}))
 
 
@@ -155,7 +157,9 @@ def _top_k_slices(request: TopKRequest, size: int) -> _Slices:
     for start, stop in pairwise([*range(0, count, size), count]):
         piece = replace(request, queries=request.queries[start:stop])
         if exclude is not None:
-            piece.exclude = Ragged(exclude.values[offsets[start] : offsets[stop]], lengths=exclude.lengths[start:stop])
+            piece.exclude = Ragged(
+                exclude.values[offsets[start] : offsets[stop]], lengths=exclude.lengths[start:stop]
+            )
         parts.append((yield piece))
     return TopK(
         np.concatenate([part.ids for part in parts]),

@@ -16,11 +16,13 @@ from ragbag.server.stream import Streams
 from ragbag.wire.generated import POOL
 from ragbag.wire.methods import SERVICE
 
+_LAST_WRITES = 5.0
+
 
 class Endpoint:
-    def __init__(self, settings: Settings, counts: Any) -> None:
+    def __init__(self, settings: Settings, counts: Any, *, shares_port: bool) -> None:
         self._settings = settings
-        self._server = grpc.aio.server(options=_options(settings))
+        self._server = grpc.aio.server(options=_options(settings, shares_port))
         self.service = Service(settings, counts)
         self._streams = Streams(self.service)
         self._health = health.aio.HealthServicer()
@@ -32,18 +34,18 @@ class Endpoint:
         listed = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, self._server, pool=POOL)
 
-    async def listen(self, host: str, port: int) -> None:
-        """Binds a port that `reserve_port` holds."""
+    async def listen(self, host: str, port: int) -> int:
         await self._report_health()
         credentials = self._settings.credentials()
         try:
             if credentials is None:
-                self._server.add_insecure_port(address_of(host, port))
+                port = self._server.add_insecure_port(address_of(host, port))
             else:
-                self._server.add_secure_port(address_of(host, port), credentials)
+                port = self._server.add_secure_port(address_of(host, port), credentials)
         except RuntimeError as error:
             raise cannot_listen(host, port, error, "--port") from None
         await self._server.start()
+        return port
 
     async def swap(self, engine: Engine, *, keep_previous: bool = False) -> None:
         self.service.swap(engine, keep_previous=keep_previous)
@@ -69,12 +71,9 @@ class Endpoint:
             await self._health.set(name, states.SERVING if self.service.ready else states.NOT_SERVING)
 
 
-_LAST_WRITES = 5.0
-
-
-def _options(settings: Settings) -> list[tuple[str, int]]:
+def _options(settings: Settings, shares_port: bool) -> list[tuple[str, int]]:
     return [
-        ("grpc.so_reuseport", 1),
+        ("grpc.so_reuseport", shares_port),
         ("grpc.max_receive_message_length", settings.limits.max_message_size),
         # When the loop is saturated, calls wait in gRPC's core, where the queue's limit cannot see them.
         ("grpc.server.max_pending_requests", max(settings.max_queue, 256)),

@@ -22,7 +22,9 @@ from ragbag.wire.requests import DECODERS, MESSAGES
 
 
 def recommender_handler(service: Service, streams: Streams) -> grpc.GenericRpcHandler:
-    unary = {method.rpc: _unary(service, method) for method in METHODS} | {"Describe": partial(_describe, service)}
+    unary = {method.rpc: _unary(service, method) for method in METHODS} | {
+        "Describe": partial(_describe, service)
+    }
     handlers: dict[str, Any] = {rpc: grpc.unary_unary_rpc_method_handler(call) for rpc, call in unary.items()}
     handlers["Stream"] = grpc.stream_stream_rpc_method_handler(streams.serve)
     return grpc.method_handlers_generic_handler(SERVICE, handlers)
@@ -35,7 +37,12 @@ async def abort(context: Any, error: RagbagError) -> NoReturn:
 
 
 def _unary(service: Service, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
-    kind, decode, limits, workers = MESSAGES[method], DECODERS[method], service.limits, service.settings.workers
+    kind, decode, limits, workers = (
+        MESSAGES[method],
+        DECODERS[method],
+        service.limits,
+        service.settings.workers,
+    )
 
     async def handle(data: bytes, context: Any) -> bytes:
         refusal: RagbagError | None = service.overload()
@@ -65,4 +72,6 @@ async def _describe(service: Service, data: bytes, context: Any) -> bytes:
         description = service.describe(message.model, message.revision)
     except RagbagError as error:
         await abort(context, error)
-    return encode_description(description, service.name, service.limits, service.settings.workers).SerializeToString()
+    return encode_description(
+        description, service.name, service.limits, service.settings.workers
+    ).SerializeToString()

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from ragbag.core.protocol import Engine
 from ragbag.server import counters
 from ragbag.server.endpoint import Endpoint
-from ragbag.server.ports import reserve_port
+from ragbag.server.ports import free_host
 from ragbag.server.settings import Settings, address_of
 
 _Value = TypeVar("_Value")
@@ -32,10 +32,6 @@ class Server:
         self.counts = counters.counters_in(bytearray(counters.NBYTES)) if counts is None else counts
         settings.credentials()  # refuses bad files before anything starts
         with ExitStack() as stack:
-            if reserved is None:
-                reserved = stack.enter_context(reserve_port(settings.host, settings.port)).getsockname()[:2]
-            self.port: int = reserved[1]
-            self.address = address_of(settings.host, self.port)
             self._loop = asyncio.new_event_loop()
             stack.callback(self._loop.close)
             thread = threading.Thread(target=self._loop.run_forever, name="ragbag-server", daemon=True)
@@ -44,6 +40,7 @@ class Server:
             stack.callback(self._loop.call_soon_threadsafe, self._loop.stop)
             self._endpoint = self._call(self._start(settings, engine, reserved))
             stack.callback(lambda: self._call(self._endpoint.drain()))
+            self.address = address_of(settings.host, self.port)
             self._cleanup = stack.pop_all()
 
     def swap(self, engine: Engine, *, keep_previous: bool = False) -> None:
@@ -63,12 +60,14 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    async def _start(self, settings: Settings, engine: Engine | None, reserved: tuple[str, int]) -> Endpoint:
-        endpoint = Endpoint(settings, self.counts)
+    async def _start(
+        self, settings: Settings, engine: Engine | None, reserved: tuple[str, int] | None
+    ) -> Endpoint:
+        endpoint = Endpoint(settings, self.counts, shares_port=reserved is not None)
         try:
             if engine is not None:
                 await endpoint.swap(engine)
-            await endpoint.listen(*reserved)
+            self.port = await endpoint.listen(*(reserved or (free_host(settings), settings.port)))
         except BaseException:
             endpoint.service.close()
             raise

@@ -103,9 +103,13 @@ class Service:
         job = engine.prepare(request)
         reply = job.reply_bytes
         if reply > self.limits.max_reply_size:
-            raise past_limit(f"the reply would take {reply} bytes", self.limits.max_reply_size, "--max-reply-size")
+            raise past_limit(
+                f"the reply would take {reply} bytes", self.limits.max_reply_size, "--max-reply-size"
+            )
         if 0 < max_reply < reply:
-            raise past_limit(f"the reply would take {reply} bytes", max_reply, "the client's max_message_size")
+            raise past_limit(
+                f"the reply would take {reply} bytes", max_reply, "the client's max_message_size"
+            )
         nbytes += reply
         if self.overload() or (self.queued and self._queued_bytes + nbytes > self.settings.max_queue_size):
             raise Overloaded(*self._full.args)

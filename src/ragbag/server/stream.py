@@ -109,7 +109,9 @@ class _Stream:
             refuse_unknown_fields(message)
             items = len(message.calls) + len(message.cancel)
             if items > MAX_CALLS_A_MESSAGE:
-                raise InvalidRequest(f"a message holds {items} calls, but the limit is {MAX_CALLS_A_MESSAGE}.")
+                raise InvalidRequest(
+                    f"a message holds {items} calls, but the limit is {MAX_CALLS_A_MESSAGE}."
+                )
         except RagbagError as error:
             service.count_refusal("unknown", error)
             raise

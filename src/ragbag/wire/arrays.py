@@ -19,7 +19,11 @@ _WORTH_NARROWING = 1024
 
 def encode_ints(number: int, array: Ints) -> Parts:
     """An Integers message, as field `number`."""
-    if array.itemsize == 8 and len(array) >= _WORTH_NARROWING and -(2**31) <= array.min() <= array.max() < 2**31:
+    if (
+        array.itemsize == 8
+        and len(array) >= _WORTH_NARROWING
+        and -(2**31) <= array.min() <= array.max() < 2**31
+    ):
         array = array.astype(_INT32)
     return nested(number, [field_head(2 if array.itemsize == 4 else 3, array.nbytes), raw(array)])
 

@@ -9,7 +9,9 @@ from ragbag.wire.limits import Limits
 from ragbag.wire.requests import POOLINGS
 
 
-def encode_description(description: Description, name: str, limits: Limits, workers: int) -> pb.DescribeResponse:
+def encode_description(
+    description: Description, name: str, limits: Limits, workers: int
+) -> pb.DescribeResponse:
     message = pb.DescribeResponse(
         revision=description.revision,
         execution=pb.Execution(isa=description.isa, reduce_range=description.reduce_range, workers=workers),

@@ -47,7 +47,9 @@ def as_message(error: RagbagError) -> pb.Error:
 
 
 def from_message(message: pb.Error) -> RagbagError:
-    kind = _BY_REASON.get(message.reason) or _BY_STATUS.get(_STATUS_OF_CODE.get(message.code, ""), RagbagError)
+    kind = _BY_REASON.get(message.reason) or _BY_STATUS.get(
+        _STATUS_OF_CODE.get(message.code, ""), RagbagError
+    )
     return kind(message.message)
 
 

@@ -72,7 +72,9 @@ def _lookup_head(
 
 def _lookup_parts(request: LookupRequest, model: str, revision: str) -> Parts:
     bags = request.bags
-    head = _lookup_head(model, revision, bags.keys, request.pooling, request.skip_out_of_range, request.unweighted)
+    head = _lookup_head(
+        model, revision, bags.keys, request.pooling, request.skip_out_of_range, request.unweighted
+    )
     parts = [head, *encode_ints(4, bags.values), *encode_ints(5, bags.lengths)]
     return parts if bags.weights is None else parts + encode_floats(6, bags.weights)
 
@@ -187,16 +189,24 @@ def decode_top_k(message: pb.TopKRequest, limits: Limits) -> TopKRequest:
             decode_ints(message.exclude_ids, "ids to exclude", limits.check_ids),
             lengths=decode_ints(message.exclude_lengths, "lengths of exclude", limits.check_ids),
         )
-    return TopKRequest(message.table, queries, message.k, _choice(_METRICS, message.metric, "metric"), exclude)
+    return TopKRequest(
+        message.table, queries, message.k, _choice(_METRICS, message.metric, "metric"), exclude
+    )
 
 
 def _choice(choices: tuple[_Choice, ...], number: int, what: str) -> _Choice:
     if not 0 <= number < len(choices):
-        raise InvalidRequest(f"this server does not know {what} number {number}. Use 0 to {len(choices) - 1}.")
+        raise InvalidRequest(
+            f"this server does not know {what} number {number}. Use 0 to {len(choices) - 1}."
+        )
     return choices[number]
 
 
-MESSAGES: dict[Method, type[Any]] = {LOOKUP: pb.LookupRequest, ENCODE: pb.EncodeRequest, TOP_K: pb.TopKRequest}
+MESSAGES: dict[Method, type[Any]] = {
+    LOOKUP: pb.LookupRequest,
+    ENCODE: pb.EncodeRequest,
+    TOP_K: pb.TopKRequest,
+}
 DECODERS: dict[Method, Callable[[Any, Limits], Request]] = {
     LOOKUP: decode_lookup,
     ENCODE: decode_encode,

@@ -30,7 +30,9 @@ class Reply(NamedTuple):
 @lru_cache(maxsize=1024)
 def response_head(revision: str, isa: str, reduce_range: bool, batched_requests: int, workers: int) -> bytes:
     """The two fields with which every response starts."""
-    execution = pb.Execution(isa=isa, reduce_range=reduce_range, batched_requests=batched_requests, workers=workers)
+    execution = pb.Execution(
+        isa=isa, reduce_range=reduce_range, batched_requests=batched_requests, workers=workers
+    )
     return pb.LookupResponse(revision=revision, execution=execution).SerializeToString()
 
 
@@ -52,9 +54,13 @@ def encode_result(result: Result, head: bytes) -> Parts:
 
 
 @lru_cache(maxsize=1024)
-def _lookup_shape(layout: LookupLayout, batch_size: int, unpooled_rows: tuple[int, ...], nbytes: int) -> bytes:
+def _lookup_shape(
+    layout: LookupLayout, batch_size: int, unpooled_rows: tuple[int, ...], nbytes: int
+) -> bytes:
     unpooled = [position for position, pooled in enumerate(layout.pooled) if not pooled]
-    shape = pb.LookupResponse(batch_size=batch_size, dims=layout.dims, unpooled=unpooled, unpooled_rows=unpooled_rows)
+    shape = pb.LookupResponse(
+        batch_size=batch_size, dims=layout.dims, unpooled=unpooled, unpooled_rows=unpooled_rows
+    )
     return shape.SerializeToString() + field_head(7, nbytes)
 
 

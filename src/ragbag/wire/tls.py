@@ -15,11 +15,15 @@ from ragbag.core.errors import InvalidRequest, quoted
 File: TypeAlias = str | os.PathLike[str]
 
 
-def server_credentials(cert: File | None, key: File | None, client_ca: File | None) -> grpc.ServerCredentials | None:
+def server_credentials(
+    cert: File | None, key: File | None, client_ca: File | None
+) -> grpc.ServerCredentials | None:
     identity = _identity(cert, key)
     if identity is None:
         if client_ca is not None:
-            raise InvalidRequest("mutual TLS needs the server's own certificate. Add --tls-cert and --tls-key.")
+            raise InvalidRequest(
+                "mutual TLS needs the server's own certificate. Add --tls-cert and --tls-key."
+            )
         return None
     return grpc.ssl_server_credentials([identity], _authorities(client_ca), client_ca is not None)
 

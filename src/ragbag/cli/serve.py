@@ -1,0 +1,149 @@
+"""`ragbag serve`"""
+
+import math
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ragbag.cli.options import Source, progress_bar, with_load_options
+from ragbag.core.errors import InvalidRequest, one_of, quoted
+from ragbag.core.protocol import Engine
+from ragbag.core.sizes import parse_size
+from ragbag.runtime.loading import LoadOptions
+from ragbag.server.lifecycle import run_server
+from ragbag.server.logs import LEVELS, start_logging
+from ragbag.server.pool import WorkerPool
+from ragbag.server.settings import Settings
+from ragbag.server.shared_model import SharedModel, share_model
+from ragbag.wire.limits import LARGEST_MESSAGE_SIZE, Limits
+
+
+def _flag(panel: str, name: str, help_text: str, metavar: str | None = None, **checks: Any) -> Any:
+    variable = f"RAGBAG_{name.upper().replace('-', '_')}"
+    return typer.Option(
+        f"--{name}", help=help_text, metavar=metavar, envvar=variable, rich_help_panel=panel, **checks
+    )
+
+
+_serving, _batching, _limit, _tls, _shards = (
+    partial(_flag, panel) for panel in ("Serving", "Batching", "Limits", "TLS", "Shards")
+)
+
+
+@with_load_options()
+def serve(
+    source: Source,
+    options: LoadOptions,
+    host: Annotated[
+        str, _serving("host", "The address to listen on; 0.0.0.0 for all.", "HOST")
+    ] = Settings.host,
+    port: Annotated[
+        int, _serving("port", "0 takes any free port.", "PORT", min=0, max=65535)
+    ] = Settings.port,
+    name: Annotated[
+        str | None, _serving("name", "The model's name. Default: the file's stem.", "NAME")
+    ] = None,
+    workers: Annotated[
+        int, _serving("workers", "Processes that share the port and tables.", "N", min=1, max=1024)
+    ] = 1,
+    watch: Annotated[bool, _serving("watch", "Reload when SOURCE changes, as on SIGHUP.")] = False,
+    metrics_port: Annotated[
+        int | None, _serving("metrics-port", "Serve Prometheus metrics here.", "PORT", min=0, max=65535)
+    ] = None,
+    drain_timeout: Annotated[
+        float, _serving("drain-timeout", "How long SIGTERM waits for accepted requests.", "SECONDS")
+    ] = Settings.drain_timeout,
+    log_level: Annotated[str, _serving("log-level", f"{', '.join(LEVELS)}.", "LEVEL")] = "info",
+    max_batch_cost: Annotated[
+        float,
+        _batching("max-batch-cost", "A batch's estimated time; more is sliced. 0 turns both off.", "SECONDS"),
+    ] = Settings.max_batch_cost,
+    max_delay: Annotated[
+        float, _batching("max-delay", "How long a request may wait for others.", "SECONDS")
+    ] = Settings.max_delay,
+    max_message_size: Annotated[str, _limit("max-message-size", "The largest request.", "SIZE")] = "64MiB",
+    max_reply_size: Annotated[str, _limit("max-reply-size", "The largest reply.", "SIZE")] = "64MiB",
+    max_ids: Annotated[
+        int, _limit("max-ids", "The most ids, or bags, a request.", "N", min=1)
+    ] = Limits.max_ids,
+    max_steps: Annotated[
+        int, _limit("max-steps", "The most LSTM steps a request.", "N", min=1)
+    ] = Limits.max_steps,
+    max_queue: Annotated[
+        int, _limit("max-queue", "The most unanswered requests a worker.", "N", min=1, max=1_000_000)
+    ] = Settings.max_queue,
+    max_queue_size: Annotated[
+        str, _limit("max-queue-size", "The most bytes in those and their replies.", "SIZE")
+    ] = "512MiB",
+    tls_cert: Annotated[Path | None, _tls("tls-cert", "The server's PEM certificate chain.", "FILE")] = None,
+    tls_key: Annotated[Path | None, _tls("tls-key", "Its private key.", "FILE")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _tls("tls-client-ca", "Admit only clients that this authority signed.", "FILE")
+    ] = None,
+) -> None:
+    """Serve a checkpoint or a bundle over gRPC."""
+    source = source.expanduser()
+    settings = Settings(
+        name=_model_name(name, source),
+        host=host.strip("[]"),
+        port=port,
+        workers=workers,
+        metrics_port=metrics_port,
+        limits=Limits(
+            max_message_size=_size("--max-message-size", max_message_size, LARGEST_MESSAGE_SIZE),
+            max_reply_size=_size("--max-reply-size", max_reply_size, LARGEST_MESSAGE_SIZE),
+            max_ids=min(max_ids, 2**62),
+            max_steps=min(max_steps, 2**62),
+        ),
+        max_queue=max_queue,
+        max_queue_size=_size("--max-queue-size", max_queue_size),
+        max_batch_cost=_seconds("--max-batch-cost", max_batch_cost),
+        max_delay=_seconds("--max-delay", max_delay),
+        drain_timeout=_seconds("--drain-timeout", drain_timeout),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
+    )
+    start_logging(one_of("--log-level", log_level.lower(), LEVELS))
+    if workers == 1:
+        run_server(partial(_load, source, options), settings, source=source, watch=watch)
+    else:
+        run_server(
+            partial(_share, source, options), settings, source=source, watch=watch, start_host=WorkerPool
+        )
+
+
+def _load(source: Path, options: LoadOptions) -> Engine:
+    with progress_bar("loading") as progress:
+        return options.load(source, may_be_overwritten=True, progress=progress)._engine
+
+
+def _share(source: Path, options: LoadOptions) -> SharedModel:
+    with progress_bar("loading") as progress:
+        return share_model(source, options, progress)
+
+
+def _model_name(name: str | None, source: Path) -> str:
+    if name is None:
+        stem = source.absolute().stem.encode(errors="replace").decode()
+        return "".join(c if c.isprintable() else "_" for c in stem) or Settings.name
+    if not name or not name.isprintable():
+        raise InvalidRequest(f"--name is {quoted(name)}, but must be printable text.")
+    return name
+
+
+def _size(flag: str, text: str, largest: float = math.inf) -> int:
+    size = parse_size(text, flag)
+    if not 1024 <= size <= largest:
+        raise InvalidRequest(
+            f"{flag} is {quoted(text)}, but must be at least 1KiB, and a message below 2GiB."
+        )
+    return size
+
+
+def _seconds(flag: str, value: float) -> float:
+    if not 0 <= value <= 86_400:
+        raise InvalidRequest(f"{flag} is {value}, but must be from 0 to 86400 seconds.")
+    return value
