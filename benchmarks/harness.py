@@ -8,25 +8,31 @@ from pathlib import Path
 
 
 def interleave(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 9, turn_seconds: float = 0.02
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 9,
+    turn_seconds: float = 0.02,
+    before_turn: Callable[[str, int], object] = lambda name, calls: None,
 ) -> dict[str, float]:
-    """Median seconds a call. The contenders take turns, in rotating order, so noise falls on all alike."""
-    calls = {}
-    for name, call in contenders.items():
-        call()
+    """Median seconds a call. The contenders take turns, in rotating order, so noise falls on all alike.
+
+    `before_turn` runs untimed, and is told who is next and for how many calls.
+    """
+
+    def turn(name: str, calls: int) -> float:
+        call = contenders[name]
+        before_turn(name, calls)
         start = time.perf_counter()
-        call()
-        calls[name] = max(1, round(turn_seconds / (time.perf_counter() - start)))
+        for _ in range(calls):
+            call()
+        return (time.perf_counter() - start) / calls
+
     names = list(contenders)
+    calls = {name: max(1, round(turn_seconds / min(turn(name, 1), turn(name, 1)))) for name in names}
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        first = turn % len(names)
+    for first in (i % len(names) for i in range(rounds)):
         for name in names[first:] + names[:first]:
-            call = contenders[name]
-            start = time.perf_counter()
-            for _ in range(calls[name]):
-                call()
-            samples[name].append((time.perf_counter() - start) / calls[name])
+            samples[name].append(turn(name, calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

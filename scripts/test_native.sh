@@ -60,6 +60,7 @@ case $mode in
     [ -x "$root/python" ] || fetch_arm_python "$root"
     python=$root/python
     options+=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64
+      -DPython_INCLUDE_DIR="$root/usr/include/$(readlink "$root/usr/bin/python3")"
       -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-idirafter $root/usr/include")
     expected=neon_dot
     ;;
