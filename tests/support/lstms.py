@@ -3,7 +3,12 @@
 import numpy as np
 
 from ragbag.core.description import LstmInfo
+from ragbag.kernels.lstm import PackedLstm
 from ragbag.kernels.lstm_weights import LstmWeights, cell_suffixes, expected_shapes
+from ragbag.quant.lstm import quantize_lstm
+
+# Each is a dtype and a reduce_range.
+MODES = {"fp32": ("fp32", False), "full": ("int8", False), "reduced": ("int8", True)}
 
 
 def uniform(seed, shape, bound=1.0):
@@ -16,6 +21,11 @@ def lstm_arrays(inputs, hidden, *, layers=1, bidirectional=False, projection=0, 
     info = LstmInfo(inputs, hidden, layers, bidirectional, projection, bias, "fp32", 0)
     shapes = expected_shapes(info).items()
     return {key: uniform([seed, i], shape, 1 / np.sqrt(hidden)) for i, (key, shape) in enumerate(shapes)}
+
+
+def packed(arrays, mode):
+    dtype, reduce_range = MODES[mode]
+    return PackedLstm(quantize_lstm(arrays, dtype, name="rnn"), reduce_range=reduce_range)
 
 
 def reference(arrays, vectors, lengths, initial=None):

@@ -1,0 +1,186 @@
+"""The LSTM kernels against a float64 reference. Needs only numpy, so that it runs under emulation."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.lstms import MODES, lstm_arrays, packed, reference, relative_error, uniform
+
+from ragbag.core.errors import InvalidRequest
+from ragbag.kernels import lstm as lstm_module
+from ragbag.kernels.lstm import PackedLstm, Sequences
+from ragbag.kernels.lstm_weights import MAX_INPUT, MAX_WEIGHT, MAX_WIDTH, LstmWeights
+from ragbag.quant.lstm import dequantize_lstm, quantize_lstm
+from ragbag.quant.tables import quantize_table
+
+TOLERANCE = {"fp32": 2e-6, "full": 0.01, "reduced": 0.015}
+each_mode = pytest.mark.parametrize("mode", MODES)
+
+
+def assert_right(arrays, mode, vectors, lengths, initial=None, slack=1):
+    """The reference gets the dequantized weights, so only the kernel's error is left."""
+    sequences = Sequences(np.array(lengths, np.int64), vectors, None, initial, True)
+    got = packed(arrays, mode).encode(sequences, 1)
+    exact = dequantize_lstm(quantize_lstm(arrays, MODES[mode][0], name="rnn"))
+    for ours, wanted in zip(got, reference(exact, vectors, lengths, initial), strict=True):
+        assert ours.shape == wanted.shape
+        assert relative_error(ours, wanted) <= TOLERANCE[mode] * slack
+
+
+@each_mode
+@given(
+    sizes=st.tuples(*[st.sampled_from([1, 3, 4, 7, 8, 9, 15, 16, 17, 33, 65])] * 2),
+    layers=st.integers(1, 3),
+    bidirectional=st.booleans(),
+    projection=st.sampled_from([0, 0, 2, 17, 65]),
+    bias=st.booleans(),
+    continued=st.booleans(),
+    lengths=st.lists(st.integers(0, 5), max_size=6),
+)
+def test_every_kind_of_lstm_matches_the_reference(
+    isa, mode, sizes, layers, bidirectional, projection, bias, continued, lengths
+):
+    arrays = lstm_arrays(*sizes, layers=layers, bidirectional=bidirectional, projection=projection, bias=bias)
+    lengths = [*lengths, 4, 2]
+    shape = layers * (1 + bidirectional), len(lengths)
+    initial = uniform(2, (*shape, projection or sizes[1])), uniform(3, (*shape, sizes[1]))
+    vectors = uniform(1, (sum(lengths), sizes[0]), 2)
+    assert_right(arrays, mode, vectors, lengths, initial if continued else None, slack=2)
+
+
+@each_mode
+def test_more_sequences_and_steps_than_a_chunk_holds(isa, mode):
+    lengths = [70, 0, *(i % 4 for i in range(68)), 33]
+    for bidirectional in (False, True):
+        arrays = lstm_arrays(6, 5, layers=2, bidirectional=bidirectional)
+        assert_right(arrays, mode, uniform(1, (sum(lengths), 6)), lengths)
+
+
+def test_gates_keep_their_relative_precision_at_every_size(isa):
+    sizes = np.concatenate([np.geomspace(1e-30, 80, 400), np.linspace(0.1, 12, 400)])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)[:, None]
+    ones = np.ones((1, len(x), 1), np.float32)
+
+    def new_cell(weights, biases):
+        arrays = {key: array * 0 for key, array in lstm_arrays(1, 1).items()}
+        arrays["weight_ih_l0"][:, 0], arrays["bias_ih_l0"][:] = weights, biases
+        sequences = Sequences(np.ones(len(x), np.int64), x, None, (ones, ones))
+        return packed(arrays, "fp32").encode(sequences, 1).c[0]
+
+    wide = x.astype(np.float64)
+    np.testing.assert_allclose(new_cell([0, 0, 1, 0], [1e3, -1e3, 0, 0]), np.tanh(wide), rtol=4e-7)
+    sigmoid = 1 / (1 + np.exp(-wide))
+    assert np.all(np.abs(new_cell([0, 1, 0, 0], [-1e3, 0, 0, 0]) / sigmoid - 1) < 2e-7 + 2e-8 * np.abs(x))
+
+
+@pytest.mark.parametrize("reduce_range", [True, False])
+@pytest.mark.parametrize("width", [8, 64, 1000, MAX_WIDTH])
+def test_extreme_codes_give_the_exact_sum(isa, reduce_range, width):
+    codes = np.array([127, -127, -128, 1], np.int8)
+    signs = np.where(np.arange(width) % 2, 1, -1)
+    # Each unit's cell gate is so small that tanh is the identity, and its input gate is wide open.
+    weights = np.tile(np.concatenate([np.outer(codes, signs**0), np.outer(codes[:2], signs)]), (4, 1))
+    scale = np.float32(2.0**-50)
+    arrays = {
+        "weight_ih_l0": weights.astype(np.int8),
+        "weight_ih_l0_scale": np.full(24, scale),
+        "weight_hh_l0": np.zeros((24, 6), np.int8),
+        "weight_hh_l0_scale": np.ones(24, np.float32),
+        "bias_ih_l0": np.repeat(np.float32([100, 0, 0, 0]), 6),
+        "bias_hh_l0": np.zeros(24, np.float32),
+    }
+    lstm = PackedLstm(LstmWeights(arrays), reduce_range=reduce_range)
+    for row in (signs**0, -(signs**0), signs):
+        got = lstm.encode(Sequences(np.array([1]), row[None].astype(np.float32)), 1).c[0, 0] / scale
+        np.testing.assert_allclose(got, weights[:6] @ row, rtol=1e-6)
+
+
+@each_mode
+@pytest.mark.parametrize("size", [0, 1e-30, 1e-8, 1e8, MAX_INPUT])
+@pytest.mark.parametrize("bias", [False, True])
+def test_inputs_of_any_accepted_size_are_right(isa, mode, size, bias):
+    # Rounding can flip a gate whose huge terms nearly cancel, so here they share a sign.
+    vectors = np.abs(uniform(1, (6, 20), size)) * np.float32([1, -1, 1, 1, -1, 1])[:, None]
+    arrays = lstm_arrays(20, 9, bias=bias)
+    arrays["weight_ih_l0"] = np.abs(arrays["weight_ih_l0"]) * np.sign(arrays["weight_ih_l0"][:, :1])
+    assert_right(arrays, mode, vectors, [4, 2])
+
+
+@each_mode
+def test_subnormal_inputs_are_right(isa, mode):
+    assert_right(lstm_arrays(20, 9), mode, uniform(1, (6, 20), 1e-40), [4, 2])
+    arrays, vectors = lstm_arrays(20, 9, bias=False), uniform(1, (6, 20), 1e-40)
+    got = packed(arrays, mode).encode(Sequences(np.array([4, 2]), vectors), 1)
+    assert relative_error(got.c, reference(arrays, vectors, [4, 2])[1]) < 0.02
+
+
+@each_mode
+def test_the_largest_weights_inputs_and_states_stay_finite(isa, mode):
+    arrays = lstm_arrays(40, 9, layers=2, projection=5)
+    arrays = {key: np.sign(array) * np.float32(MAX_WEIGHT) for key, array in arrays.items()}
+    h, c, x = (
+        np.sign(uniform(1, shape)) * np.float32(MAX_INPUT) for shape in [(2, 2, 5), (2, 2, 9), (6, 40)]
+    )
+    for part in packed(arrays, mode).encode(Sequences(np.array([4, 2]), x, None, (h, c), True), 1):
+        assert np.isfinite(part).all()
+
+
+@each_mode
+@pytest.mark.parametrize(("value", "fault"), [(np.nan, "finite"), (-np.inf, "finite"), (1e38, "limit of 1e")])
+@pytest.mark.parametrize("where", ["input", "initial h", "initial c"])
+def test_a_bad_value_refuses_its_request_alone(isa, mode, value, fault, where):
+    lstm = packed(lstm_arrays(19, 19), mode)
+    good = Sequences(np.array([3, 1]), uniform(1, (4, 19)))
+    parts = {
+        "input": uniform(2, (4, 19)),
+        "initial h": uniform(3, (1, 2, 19)),
+        "initial c": uniform(4, (1, 2, 19)),
+    }
+    parts[where].flat[-1] = value
+    bad = Sequences(np.array([4, 0]), parts["input"], None, (parts["initial h"], parts["initial c"]))
+    assert lstm.accepts(good)
+    assert not lstm.accepts(bad)
+    first, refused, last = lstm.run([good, bad, good], 2)
+    assert refused is None
+    assert first.h.tobytes() == last.h.tobytes() == lstm.encode(good, 1).h.tobytes()
+    with pytest.raises(InvalidRequest, match=f"{where}.*{fault}"):
+        lstm.encode(bad, 1)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "ids", "message"),
+    [
+        ([2, 2], [0, 1, 2], "add up to 4"),
+        ([1], [0, 1], "add up to 1"),
+        ([3, -1], [0, 1], "negative"),
+        ([2**63 - 1, 2**63 - 1, 4], [0, 1], "add up to"),
+        ([2], [0, 4], "id 4 is out of range"),
+        ([2], [-1, 0], "id -1 is out of range"),
+    ],
+)
+def test_bad_lengths_and_ids_are_refused(lengths, ids, message):
+    lstm = packed(lstm_arrays(3, 2), "full")
+    sequences = Sequences(
+        np.array(lengths), np.array(ids), quantize_table(uniform(1, (4, 3)), "int8", name="t")
+    )
+    assert not lstm.accepts(sequences)
+    with pytest.raises(InvalidRequest, match=message):
+        lstm.encode(sequences, 1)
+
+
+def test_a_table_row_past_the_limit_is_refused_only_when_it_is_read():
+    table = quantize_table(np.float32([[1, 2], [1e38, 0]]), "fp32", name="t")
+    lstm = packed(lstm_arrays(2, 2), "full")
+    assert np.isfinite(lstm.encode(Sequences(np.array([1]), np.array([0]), table), 1).h).all()
+    with pytest.raises(InvalidRequest, match=r"row of id 1: 1e\+38"):
+        lstm.encode(Sequences(np.array([2]), np.array([0, 1]), table), 1)
+
+
+def test_stacked_bidirectional_layers_refuse_a_sequence_too_long_to_keep(monkeypatch):
+    monkeypatch.setattr(lstm_module, "MAX_KEPT_BYTES", 10 * 2 * 3 * 4)
+    lstm = packed(lstm_arrays(2, 3, layers=2, bidirectional=True), "full")
+    fits, too_long = (Sequences(np.array(lengths), uniform(1, (20, 2))) for lengths in ([10, 10], [9, 11]))
+    assert (lstm.accepts(fits), lstm.accepts(too_long)) == (True, False)
+    assert [result is None for result in lstm.run([too_long, fits], 1)] == [True, False]
+    with pytest.raises(InvalidRequest, match="may have 10 steps, not 11"):
+        lstm.encode(too_long, 1)
