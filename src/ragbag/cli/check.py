@@ -1,0 +1,102 @@
+"""`ragbag check`: what quantizing costs, against fp32 from the original checkpoint."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import ragbag
+from ragbag.cli.connection import Timeout, Tls, TlsCa, TlsCert, TlsKey
+from ragbag.cli.measuring import LstmInputs, max_error_option, parse_lstm_inputs, require_output_path
+from ragbag.cli.options import Source, with_load_options
+from ragbag.cli.output import JsonFlag, print_json, print_table, printable
+from ragbag.core.errors import InvalidRequest
+from ragbag.runtime.bundle.files import replacing
+from ragbag.runtime.loading import LoadOptions
+
+if TYPE_CHECKING:
+    from ragbag.runtime.accuracy.report import Report
+
+# The load flags that say how to read the source. The others say how to build a model.
+_READING_FLAGS = ("tables", "root", "layout")
+
+
+@with_load_options()
+def check(
+    context: typer.Context,
+    source: Source,
+    options: LoadOptions,
+    bundle: Annotated[Path | None, typer.Option(help="Check this bundle.", metavar="FILE")] = None,
+    server: Annotated[str | None, typer.Option(help="Check the server there.", metavar="ADDRESS")] = None,
+    max_error: Annotated[float | None, max_error_option("Exit 1 if any relative L2 error passes E.")] = None,
+    requests: Annotated[
+        Path | None,
+        typer.Option(help="Real inputs: JSON Lines, or a JSON array, of {feature: ids}.", metavar="FILE"),
+    ] = None,
+    lstm_inputs: LstmInputs = None,
+    seed: Annotated[int, typer.Option(help="Chooses the sampled inputs.", metavar="N")] = 0,
+    html: Annotated[Path | None, typer.Option(help="Also write a page with plots.", metavar="FILE")] = None,
+    as_json: JsonFlag = False,
+    timeout: Timeout = 30.0,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+) -> None:
+    """Compare a dtype, a bundle or a live server with fp32. Exits 1 past --max-error or for another model."""
+    from ragbag.runtime.accuracy import compare, page, summary  # these import torch
+
+    feeders = parse_lstm_inputs(lstm_inputs)
+    connection: dict[str, Any] = {"timeout": timeout, "tls": tls}
+    connection |= {"tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
+    if server is not None:
+        building = [field.name for field in dataclasses.fields(options) if field.name not in _READING_FLAGS]
+        _refuse(context, ["bundle", *building], "with --server, which has made that choice")
+    else:
+        _refuse(context, connection, "without --server")
+    if bundle is not None:
+        _refuse(context, ["dtype"], "with --bundle, whose formats are already chosen")
+        options = dataclasses.replace(options, dtype=None)
+    if html is not None:
+        require_output_path(html, [*options.read(source).files, bundle, requests])
+
+    with contextlib.ExitStack() as stack:
+        target = bundle if server is None else stack.enter_context(ragbag.Client(server, **connection))
+        report = compare.check_with(
+            options, source, target, requests=requests, lstm_inputs=feeders, seed=seed
+        )
+
+    passed, sentence = summary.verdict(report, max_error)
+    if as_json:
+        print_json({"passed": passed, "error_limit": max_error, **report.to_dict()})
+    else:
+        _print_report(report, sentence)
+    if html is not None:
+        content = page.render(report, max_error).encode()
+        with replacing(html, len(content)) as descriptor, open(descriptor, "wb", closefd=False) as file:
+            file.write(content)
+    if not passed:
+        raise typer.Exit(1)
+
+
+def _refuse(context: typer.Context, flags: Iterable[str], reason: str) -> None:
+    """Only what was typed is refused: a RAGBAG_* variable may be there for the server's sake."""
+    for flag in flags:
+        origin = context.get_parameter_source(flag)
+        if origin is not None and origin.name == "COMMANDLINE":
+            raise InvalidRequest(f"--{flag.replace('_', '-')} means nothing {reason}. Leave it out.")
+
+
+def _print_report(report: "Report", sentence: str) -> None:
+    from ragbag.runtime.accuracy import summary
+
+    for section in summary.sections(report):
+        print(section.title)
+        print_table(section.header, section.rows, right=section.numeric)
+        print()
+    mismatches = [f"Mismatch: {mismatch}" for mismatch in report.mismatches]
+    for line in filter(None, (*report.notes, summary.memory(report), *mismatches, sentence)):
+        print(printable(line))

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+import torch
+from support.in_process import assert_refused, run_command
+from support.recommender import small_state
+
+import ragbag
+
+
+@pytest.fixture
+def source(tmp_path):
+    torch.save(small_state(), tmp_path / "model.pt")
+    return tmp_path / "model.pt"
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return tmp_path / "model.ragbag"
+
+
+def formats(path):
+    model = ragbag.load(path)
+    return {name: info.dtype for name, info in (model.tables | model.lstms).items()}
+
+
+def test_the_bundle_is_the_model_that_load_gives(source, bundle):
+    flags = ("--dtype", "item=int4", "--pooling", "item=mean")
+    printed = json.loads(run_command("convert", source, "-o", bundle, *flags, "--json").stdout)
+    expected = ragbag.load(source, dtype={"item": "int4"}, pooling={"item": "mean"})
+    assert ragbag.load(bundle).revision == printed["revision"] == expected.revision
+    assert printed["assumed_pooling"] == ["user"]
+
+
+def test_an_error_budget_prints_its_plan_and_passes_the_check(source, bundle):
+    outcome = run_command("convert", source, "-o", bundle, "--max-error", "0.001")
+    assert outcome.status == 0
+    assert ["item", "fp16"] in [line.split()[:2] for line in outcome.stdout.splitlines()]
+    assert formats(bundle) == {"item": "fp16", "user": "fp16", "rnn": "fp32"}
+    assert run_command("check", source, "--bundle", bundle, "--max-error", "0.001").status == 0
+
+
+def test_a_size_budget_bounds_the_file(source, bundle):
+    plan = json.loads(run_command("convert", source, "-o", bundle, "--max-size", "14kB", "--json").stdout)[
+        "plan"
+    ]
+    assert plan["file_size"] == bundle.stat().st_size <= 14_000
+    assert plan["dtypes"] == formats(bundle)
+    assert plan["max_error"] < 0.02
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-size", "1kB"], "The nearest takes"),
+        (["--max-size", "0"], "The nearest takes"),
+        (["--max-size", "large"], "must be a size"),
+        (["--max-error", "-0.1"], "must be 0 or more"),
+        (["--max-error", "0.01", "--dtype", "int4"], "nothing to choose"),
+        (["--lstm-inputs", "item"], "means nothing"),
+    ],
+)
+def test_a_refused_budget_leaves_the_old_bundle(source, bundle, flags, message):
+    bundle.write_bytes(b"old")
+    assert_refused(run_command("convert", source, "-o", bundle, *flags), message)
+    assert bundle.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-error", "0.1"]])
+def test_the_checkpoint_is_never_overwritten(source, flags):
+    before = source.read_bytes()
+    assert_refused(run_command("convert", source, "-o", source, *flags), "would be lost")
+    assert source.read_bytes() == before
