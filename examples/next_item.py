@@ -5,7 +5,6 @@ table. Films are ranked by their dot product with it. There is no dense layer, s
 lookup, encode and top_k can do all the work.
 """
 
-import os
 from pathlib import Path
 
 import movielens
@@ -19,7 +18,7 @@ CHECKPOINT = movielens.BUILD / "movielens.pt"
 DIM = 64
 WINDOW = 50  # how many recent films the model reads
 
-# Chosen on a split of the training events, never on the held-out ones.
+# Tried on a split of the training events, never on the held-out ones.
 STEPS = 1200
 BATCH = 32
 NEGATIVES = 512
@@ -81,12 +80,7 @@ def train(data: movielens.MovieLens, seed: int = 0) -> NextItem:
 
 def trained_checkpoint() -> Path:
     """The path of the trained state dict. Trains only if the file is missing."""
-    if not CHECKPOINT.exists():
-        CHECKPOINT.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = CHECKPOINT.with_suffix(f".{os.getpid()}.tmp")
-        torch.save(train(movielens.load().without_last()).state_dict(), unfinished)
-        unfinished.replace(CHECKPOINT)
-    return CHECKPOINT
+    return movielens.trained_once(CHECKPOINT, train)
 
 
 def trained_model() -> NextItem:
