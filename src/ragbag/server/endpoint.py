@@ -8,6 +8,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ragbag.core.protocol import Engine
+from ragbag.server import open_inference
 from ragbag.server.handlers import recommender_handler
 from ragbag.server.ports import cannot_listen
 from ragbag.server.service import Service
@@ -26,8 +27,13 @@ class Endpoint:
         self.service = Service(settings, counts)
         self._streams = Streams(self.service)
         self._health = health.aio.HealthServicer()
-        self._services = [SERVICE]
-        self._server.add_generic_rpc_handlers([recommender_handler(self.service, self._streams)])
+        self._services = [SERVICE, open_inference.SERVICE]
+        self._server.add_generic_rpc_handlers(
+            [
+                recommender_handler(self.service, self._streams),
+                open_inference.open_inference_handler(self.service),
+            ]
+        )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         for standard in (health_pb2, reflection_pb2):
             POOL.AddSerializedFile(standard.DESCRIPTOR.serialized_pb)
