@@ -1,0 +1,1 @@
+"""One model served from many machines: the plan, the router, and the shards on Ray."""
