@@ -43,10 +43,15 @@ RB_INLINE void transpose_chunk(const uint8_t* row, int64_t stride, I32 (&words)[
 RB_INLINE I32 high_bytes(I32 a) { return {RB_WIDEST(srli_epi16)(a.raw, 8)}; }
 
 struct PairSums {
-  I32 sums = splat_int(0);
+  // Not an I32: GCC would carry that through a loop twice, as 32-bit and as 64-bit lanes, and spill.
+  typedef uint32_t Lanes __attribute__((vector_size(4 * kLanes)));
+  Lanes sums = {};
 
-  RB_INLINE void add(I32 a, I32 b) { sums = sums + I32{RB_WIDEST(madd_epi16)(a.raw, b.raw)}; }
-  RB_INLINE F32 total() const { return to_float(sums); }
+  RB_INLINE void add(I32 a, I32 b) {
+    const I32 products{RB_WIDEST(madd_epi16)(a.raw, b.raw)};
+    sums += read_unaligned<Lanes>(&products);
+  }
+  RB_INLINE F32 total() const { return to_float(read_unaligned<I32>(&sums)); }
 };
 
 #undef RB_WIDEST
