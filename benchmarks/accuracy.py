@@ -44,6 +44,8 @@ def with_torch_ao(model: nn.Module, dtype: str, *, repair_mean: bool) -> nn.Modu
         if isinstance(child, nn.Embedding | nn.EmbeddingBag):
             child.qconfig = tables[dtype]
             swapped = getattr(quantized, type(child).__name__).from_float(child)
+            # Embedding.from_float leaves these at 8 bits, and 4-bit rows are then misread.
+            swapped.dtype = swapped._packed_params.dtype = child.qconfig.weight().dtype
             is_mean = getattr(child, "mode", None) == "mean"
             setattr(result, name, MeanOfSums(swapped) if repair_mean and is_mean else swapped)
     return result

@@ -31,7 +31,7 @@ def check(
     options: LoadOptions,
     bundle: Annotated[Path | None, typer.Option(help="Check this bundle.", metavar="FILE")] = None,
     server: Annotated[str | None, typer.Option(help="Check the server there.", metavar="ADDRESS")] = None,
-    max_error: Annotated[float | None, max_error_option("Exit 1 if any relative L2 error passes E.")] = None,
+    max_error: Annotated[float | None, max_error_option("Exit 1 if any relative L2 error exceeds E.")] = None,
     requests: Annotated[
         Path | None,
         typer.Option(help="Real inputs: JSON Lines, or a JSON array, of {feature: ids}.", metavar="FILE"),

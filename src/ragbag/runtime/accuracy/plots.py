@@ -41,7 +41,7 @@ def error_by_step(runs: Sequence[LstmRun]) -> str:
     errors = _round_ticks(highest or 1e-6)
     x, y = _scale(0, steps, _LEFT, _RIGHT), _scale(0, errors[-1], _BOTTOM, _TOP)
     marks = []
-    for run, style, left in zip(runs, ("first", "second"), (_LEFT + 40, _LEFT + 220), strict=True):
+    for run, style, left in zip(runs, ("first", "second"), (_LEFT + 10, _LEFT + 205), strict=True):
         points = [f"{x(step):.1f},{y(min(e, errors[-1])):.1f}" for step, e in enumerate(run.error_by_step, 1)]
         marks += [
             # The repeated point makes a single step show as a dot.

@@ -38,7 +38,7 @@ def verdict(report: Report, limit: float | None) -> tuple[bool, str]:
     count = sum(error > limit for error in errors.values())
     return (
         False,
-        f"FAILED: {count} of {len(errors)} outputs pass the limit of {limit:g}. The {largest}.{against}",
+        f"FAILED: {count} of {len(errors)} outputs exceed the limit of {limit:g}. The {largest}.{against}",
     )
 
 
