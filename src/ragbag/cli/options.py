@@ -154,7 +154,10 @@ def parse_load_options(**given: Any) -> LoadOptions:
 
 def _items(texts: list[str]) -> list[str]:
     """A flag may be repeated, or hold a list with commas."""
-    return [item.strip() for text in texts for item in text.split(",") if item.strip()]
+    items = [item.strip() for text in texts for item in text.split(",") if item.strip()]
+    if not items:
+        raise InvalidRequest("a flag has an empty value. Give it one, or leave the flag out.")
+    return items
 
 
 def parse_per_name(flag: str, texts: list[str], parse: Callable[[str], Any] = str) -> Any:
@@ -177,7 +180,7 @@ def _backend(texts: list[str]) -> str | dict[str, str]:
     chosen = parse_per_name("--backend", texts)
     if isinstance(chosen, dict) and EVERY in chosen:
         chosen = dict.fromkeys(("lookup", "encode", "top_k"), chosen.pop(EVERY)) | chosen
-    return chosen or "native"
+    return chosen
 
 
 def _features(texts: list[str]) -> dict[str, Feature]:

@@ -153,7 +153,9 @@ class Stream:
     def readline(self) -> bytes:
         start = self._position
         line = self.read(min(4096, self._extent.size - self._position))
-        line = line[: line.find(b"\n") + 1]
+        if b"\n" not in line:
+            raise Damaged("a name in it has no end")
+        line = line[: line.index(b"\n") + 1]
         self._position = start + len(line)
         return line
 

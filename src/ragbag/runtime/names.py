@@ -14,6 +14,8 @@ _Value = TypeVar("_Value")
 
 def find_one(pattern: str, names: Collection[str], option: str) -> str | None:
     """The name that `pattern` is, or is the unique dotted suffix of."""
+    if pattern == EVERY:
+        return None
     if pattern in names:
         return pattern
     found = [name for name in names if name.endswith(f".{pattern}")]

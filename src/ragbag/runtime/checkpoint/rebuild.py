@@ -148,12 +148,14 @@ def _subclass(
             "Partial" in placement.name for placement in attributes["_spec"].attributes["placements"]
         )
         return local if local.shape == shape and not is_partial else one_share(shape, dtype)
+    if cls.short_name == "ShardedTensor":
+        return _sharded(holder)
     if cls.short_name == "UInt4Tensor":
         return tensor_of(attributes["elem"])
     return not_dense(shape, dtype, cls.name)
 
 
-def _sharded(value: Placeholder, *args: Any) -> Tensor | None:
+def _sharded(value: Placeholder, *args: Any) -> Tensor:
     """A ShardedTensor, whose state is its local shards and then the metadata of the whole."""
     shards, whole = value.state[0], value.state[1].attributes
     shape, dtype = size_of(whole["size"]), whole["tensor_properties"].state[0].short_name

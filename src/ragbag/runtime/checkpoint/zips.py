@@ -26,6 +26,9 @@ class Archive:
             self._zip = zipfile.ZipFile(cast(IO[bytes], data.stream()))
         except (zipfile.BadZipFile, OSError, Damaged):
             raise Damaged("the zip directory at its end is missing or unreadable") from None
+        # Cut short, an archive may end in the directory of another one that it holds.
+        if min((info.header_offset for info in self._zip.infolist()), default=0) != 0:
+            raise Damaged("the zip directory at its end is not its own")
         self.names = {info.filename: info for info in self._zip.infolist() if not info.is_dir()}
 
     def member(self, name: str) -> Extent:
