@@ -21,7 +21,9 @@ class EncodeJob:
         self.request = request
         self._revision = model.revision
         self._width = lstm.input_size
-        self._pieces = () if request.table is None else context.plan.pieces[model.features[request.table].table]
+        self._pieces = (
+            () if request.table is None else context.plan.pieces[model.features[request.table].table]
+        )
         steps, batch = int(request.lengths.sum()), len(request.lengths)
         self.cost = context.costs.lstm(lstm, steps=steps, batch=batch).seconds
         state = lstm.num_layers * batch * (lstm.output_size + lstm.hidden_size)

@@ -30,7 +30,7 @@ class RoutedJob(Job, Protocol):
         """The request for each shard that is needed."""
 
     def gather(self, answers: Mapping[int, Any]) -> Result | EncodeRequest:
-        """The result, from the answers of all those shards, or what the router's own LSTMs have left to do."""
+        """The result, from all those shards' answers, or what the router's own LSTMs have left to do."""
 
 
 def within(ids: Ints, piece: Piece) -> NDArray[np.bool_]:

@@ -113,7 +113,9 @@ class ShardLink:
             was_up, replica.is_up = replica.is_up, False
         if was_up:
             log.warning("%s does not answer at %s: %s", self.name, replica.address, error)
-            threading.Thread(target=replica.revive, args=(self.name,), name="ragbag-probe", daemon=True).start()
+            threading.Thread(
+                target=replica.revive, args=(self.name,), name="ragbag-probe", daemon=True
+            ).start()
 
     def _replace(self, slot: int, successor: dict[int, _Replica]) -> None:
         with self._lock:

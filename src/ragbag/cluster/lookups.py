@@ -34,7 +34,9 @@ class Route:
         self.only_shard = shards.pop() if len(shards) == 1 else None
         # The compute and memory seconds of an id of each key, and of one bag of them all.
         kinds, weighted = list(zip(tables, self.layout.pooled, strict=True)), request.bags.weights is not None
-        self.per_id = np.array([costs.per_id(t, reduce=r, weighted=weighted, tables=len(tables))[2:] for t, r in kinds])
+        self.per_id = np.array(
+            [costs.per_id(t, reduce=r, weighted=weighted, tables=len(tables))[2:] for t, r in kinds]
+        )
         self.per_bag = np.sum([costs.per_bag(table, reduce=pooled)[2:] for table, pooled in kinds], axis=0)
 
 
@@ -110,7 +112,9 @@ def prepare_lookup(request: LookupRequest, route: Route, context: RouterContext)
     if not (finite and (request.skip_out_of_range or _in_range(bags.values, counts, route.rows))):
         check_lookup_values(request, context.model)
     operator = "ragged_gather_reduce" if layout.columns else "ragged_gather"
-    cost = context.costs.seconds(operator, *(counts @ route.per_id + bags.batch_size * route.per_bag).tolist())
+    cost = context.costs.seconds(
+        operator, *(counts @ route.per_id + bags.batch_size * route.per_bag).tolist()
+    )
     sizes: list[int] = counts.tolist()
     floats = bags.batch_size * layout.width + sum(sizes[i] * layout.dims[i] for i in route.unpooled)
     return LookupJob(request, route, sizes, cost, 4 * floats)

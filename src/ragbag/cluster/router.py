@@ -40,7 +40,9 @@ class Router(Recommender):
             self._lstms.description,
             tables=bundle.tables,
             features={
-                name: with_valid_padding(name, replace(own, pooling=own.pooling or "sum"), bundle.tables[own.table].rows)
+                name: with_valid_padding(
+                    name, replace(own, pooling=own.pooling or "sum"), bundle.tables[own.table].rows
+                )
                 for name, own in features
             },
             assumed_pooling=frozenset(name for name, feature in features if feature.pooling is None),
@@ -70,7 +72,9 @@ class Router(Recommender):
         for position, job in enumerate(jobs):
             for shard, request in job.scatter().items():
                 outgoing[shard][position] = request
-        exchanges = {shard: self.links[shard].send([*requests.values()]) for shard, requests in outgoing.items()}
+        exchanges = {
+            shard: self.links[shard].send([*requests.values()]) for shard, requests in outgoing.items()
+        }
         answers: list[dict[int, Result]] = [{} for _ in jobs]
         outcomes: dict[int, Result | RagbagError] = {}
         for shard, exchange in exchanges.items():

@@ -39,7 +39,9 @@ class TopKJob:
         found = [answers[piece.shard] for piece in self._pieces]
         if len(found) == 1:
             return replace(found[0], revision=self._revision)
-        ids = np.concatenate([part.ids + piece.start for part, piece in zip(found, self._pieces, strict=True)])
+        ids = np.concatenate(
+            [part.ids + piece.start for part, piece in zip(found, self._pieces, strict=True)]
+        )
         scores = np.concatenate([part.scores for part in found])
         queries = np.concatenate([bag_of_each_id(part.lengths) for part in found])
         totals = np.sum([part.lengths for part in found], axis=0)
@@ -51,7 +53,7 @@ class TopKJob:
         return next(piece.start for piece in self._pieces if piece.shard == shard)
 
     def _excluded(self, piece: Piece) -> Ragged | None:
-        """The request's exclusions within the piece, and the padding row, of which the shard knows nothing."""
+        """The request's exclusions within the piece, and the padding row, which the shard does not know."""
         exclude, count = self.request.exclude, len(self.request.queries)
         ids, lengths = np.empty(0, np.int64), np.zeros(count, np.int64)
         if exclude is not None:

@@ -30,8 +30,8 @@ class ShardSpec:
         bundle = open_bundle(self.path)
         if bundle.revision != self.revision:
             raise CheckpointError(
-                f"{quoted(self.path)} holds revision {bundle.revision}, not {self.revision}. Put that revision "
-                "back on every node, or serve the new one with SIGHUP."
+                f"{quoted(self.path)} holds revision {bundle.revision}, not {self.revision}. Put that "
+                "revision back on every node, or serve the new one with SIGHUP."
             )
         held = {
             piece: bundle.read_table(piece.table, piece.start, piece.stop, threads=self.options.threads)

@@ -1,0 +1,168 @@
+"""`ragbag serve --shards`: the ordinary server in front of a router, with its shards on Ray.
+
+Each revision gets its own actors and its own router. A reload swaps routers, and the old actors stop once the
+old router has answered its last request.
+"""
+
+import contextlib
+import signal
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from ragbag.cluster import session
+from ragbag.cluster.report import plan_report
+from ragbag.cluster.router import Router
+from ragbag.cluster.tls import link_options
+from ragbag.core.errors import InvalidRequest, quoted
+from ragbag.kernels.cpu import available_threads
+from ragbag.runtime.bundle import Bundle
+from ragbag.runtime.checkpoint import Checkpoint
+from ragbag.runtime.loading import LoadOptions
+from ragbag.server.lifecycle import run_server
+from ragbag.server.ports import free_host
+from ragbag.server.settings import Settings
+from ragbag.wire.limits import LARGEST_MESSAGE_SIZE, Limits
+
+# While one batch waits for its shards, another is cut and sent.
+ROUTER_THREADS = 2
+_MAX_REPLICAS = 64
+# A cluster may be adding nodes. This machine will not grow.
+_CLUSTER_PATIENCE, _LOCAL_PATIENCE = 300.0, 0.0
+
+
+def serve_sharded(
+    source: Path,
+    options: LoadOptions,
+    settings: Settings,
+    *,
+    shards: int,
+    replicas: int = 1,
+    ray_address: str | None = None,
+    watch: bool = False,
+) -> None:
+    """Serves until SIGTERM or SIGINT. Call it on the main thread."""
+    if settings.workers > 1:
+        raise InvalidRequest("--shards runs one router, so it takes no --workers. Leave that out.")
+    if options.mmap:
+        raise InvalidRequest("shards hold their rows in memory, so --shards takes no --mmap. Leave that out.")
+    if not 1 <= replicas <= _MAX_REPLICAS:
+        raise InvalidRequest(f"--replicas is {replicas}, but must be from 1 to {_MAX_REPLICAS}.")
+    session.require_ray()
+    launcher = _Launcher(source, options, settings, shards, replicas, is_local=ray_address is None)
+    free_host(settings)
+    signal.signal(signal.SIGHUP, lambda *_: None)  # nothing is loaded yet, so there is nothing to reload
+    ray = (
+        session.local_ray(min(shards * replicas, available_threads()))
+        if ray_address is None
+        else session.joined_ray(ray_address)
+    )
+    with ray, launcher.running():
+        run_server(launcher.load, replace(settings, batch_threads=ROUTER_THREADS), source=source, watch=watch)
+
+
+def shard_settings(front: Settings) -> Settings:
+    """The front server enforces the limits. Shards must not refuse the parts of what it has accepted."""
+    ids = max(front.limits.max_ids, front.limits.max_steps) + LARGEST_MESSAGE_SIZE // 4
+    cert, key = (path and path.absolute() for path in (front.tls_cert, front.tls_key))
+    return Settings(
+        name=front.name,
+        port=0,
+        limits=Limits(
+            max_message_size=LARGEST_MESSAGE_SIZE,
+            max_reply_size=LARGEST_MESSAGE_SIZE,
+            max_ids=ids,
+            max_steps=front.limits.max_steps,
+        ),
+        max_queue=front.max_queue,
+        max_queue_size=front.max_queue_size + LARGEST_MESSAGE_SIZE,
+        max_batch_cost=front.max_batch_cost,
+        tls_cert=cert,
+        tls_key=key,
+        tls_client_ca=front.tls_client_ca and cert,
+    )
+
+
+class _Launcher:
+    def __init__(
+        self,
+        source: Path,
+        options: LoadOptions,
+        settings: Settings,
+        shards: int,
+        replicas: int,
+        *,
+        is_local: bool,
+    ) -> None:
+        """Refuses what it can before Ray starts, which is slow."""
+        self._source = source
+        self._options = options
+        self._settings = settings
+        self._shards = shards
+        self._replicas = replicas
+        self._is_local = is_local
+        self._live: set[contextlib.ExitStack] = set()
+        # A finalizer may run on any thread, at any point, so it only puts its revision here.
+        self._retired: SimpleQueue[contextlib.ExitStack | None] = SimpleQueue()
+        plan_report(self._read()[0], options.choices, shards)
+        link_options(settings)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        reaper = threading.Thread(target=self._reap, name="ragbag-reaper", daemon=True)
+        reaper.start()
+        try:
+            yield
+        finally:
+            for revision in [*self._live, None]:
+                self._retired.put(revision)
+            reaper.join()
+
+    def load(self) -> Router:
+        from ragbag.cluster.deployment import Deployment
+
+        self._live.add(revision := contextlib.ExitStack())
+        try:
+            run = self._options.run_options
+            if self._is_local and run.threads is None:
+                run = replace(run, threads=max(available_threads() // (self._shards * self._replicas), 1))
+            router = Router(
+                self._bundle(revision.enter_context), self._shards, run, link_options(self._settings)
+            )
+            deployment = Deployment(router.specs, router.links, shard_settings(self._settings))
+            revision.callback(deployment.stop)
+            deployment.start(self._replicas, _LOCAL_PATIENCE if self._is_local else _CLUSTER_PATIENCE)
+        except BaseException:
+            self._retired.put(revision)
+            raise
+        weakref.finalize(router, self._retired.put, revision)
+        return router
+
+    def _reap(self) -> None:
+        while (revision := self._retired.get()) is not None:
+            self._live.discard(revision)
+            revision.close()
+
+    def _read(self) -> tuple[Checkpoint, Bundle | None]:
+        """The source, and its bundle if shards can read that as it is."""
+        options = self._options
+        checkpoint = options.read(self._source)
+        changed = options.tables or any(vars(options.choices).values())
+        if not self._is_local and (checkpoint.bundle is None or changed):
+            raise InvalidRequest(
+                f"shards on a cluster read a bundle as it is. Run `ragbag convert` with these options on "
+                f"{quoted(self._source)}, and serve the result from a path that every node has."
+            )
+        return checkpoint, None if changed else checkpoint.bundle
+
+    def _bundle(self, keep: Callable[[Any], str]) -> Bundle:
+        checkpoint, bundle = self._read()
+        if bundle is None:
+            folder = keep(tempfile.TemporaryDirectory(prefix="ragbag-", ignore_cleanup_errors=True))
+            bundle = self._options.convert(checkpoint, Path(folder, "model.ragbag"))
+        return bundle
