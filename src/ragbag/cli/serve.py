@@ -15,7 +15,7 @@ from ragbag.runtime.loading import LoadOptions
 from ragbag.server.lifecycle import run_server
 from ragbag.server.logs import LEVELS, start_logging
 from ragbag.server.pool import WorkerPool
-from ragbag.server.settings import Settings
+from ragbag.server.settings import HAND_OFF_COST, Settings
 from ragbag.server.shared_model import SharedModel, share_model
 from ragbag.wire.limits import LARGEST_MESSAGE_SIZE, Limits
 
@@ -101,6 +101,7 @@ def serve(
         max_queue_size=_size("--max-queue-size", max_queue_size),
         max_batch_cost=_seconds("--max-batch-cost", max_batch_cost),
         max_delay=_seconds("--max-delay", max_delay),
+        max_inline_cost=HAND_OFF_COST,
         drain_timeout=_seconds("--drain-timeout", drain_timeout),
         tls_cert=tls_cert,
         tls_key=tls_key,

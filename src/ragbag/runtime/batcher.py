@@ -78,6 +78,12 @@ class Batcher:
     def submit(self, tickets: Sequence[Ticket]) -> None:
         self._inbox.put(tickets)
 
+    def run_here(self, tickets: Sequence[Ticket], deliver: Callable[[list[Any]], object]) -> None:
+        """Runs tickets on the caller's thread, for work that costs less than handing it over."""
+        queue = deque(tickets)
+        while queue:
+            self._take_turn(queue, deliver)
+
     def close(self, timeout: float | None = None) -> None:
         """Answers what is queued, and stops."""
         for _ in self._threads:
@@ -91,10 +97,10 @@ class Batcher:
         while queue or is_open:
             is_open = is_open and self._receive(queue)
             if queue:
-                self._take_turn(queue)
+                self._take_turn(queue, self._deliver)
 
     def _receive(self, queue: deque[Ticket]) -> bool:
-        """Moves new tickets to `queue`, waiting only if it is empty or `max_delay` asks. False once closed."""
+        """Queues new tickets, waiting only if there are none or `max_delay` asks. False once closed."""
         inbox = self._inbox
         half_done = queue.pop() if queue and queue[-1].sliced else None
         try:
@@ -118,10 +124,10 @@ class Batcher:
         left = queue[0].queued_at + self._max_delay - monotonic()
         return left if left > 0 and sum(ticket.job.cost for ticket in queue) < self._budget else 0.0
 
-    def _take_turn(self, queue: deque[Ticket]) -> None:
+    def _take_turn(self, queue: deque[Ticket], deliver: Callable[[list[Any]], object]) -> None:
         batch, dropped = self._next_batch(queue)
         if dropped:
-            self._deliver(dropped)
+            deliver(dropped)
         if not batch:
             return
         first = batch[0]
@@ -141,7 +147,7 @@ class Batcher:
         for ticket, outcome in zip(batch, outcomes, strict=True):
             ticket.outcome = outcome
             ticket.batched_requests = size
-        self._deliver(batch)
+        deliver(batch)
 
     def _next_batch(self, queue: deque[Ticket]) -> tuple[list[Ticket], list[Ticket]]:
         """The tickets to run now, and those found expired or cancelled on the way."""

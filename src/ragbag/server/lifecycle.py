@@ -19,6 +19,7 @@ from ragbag.core.protocol import Engine
 from ragbag.server.metrics import Metrics, Workers
 from ragbag.server.server import Server
 from ragbag.server.settings import Settings
+from ragbag.server.tuning import tune_process
 from ragbag.server.watch import Watch, fingerprint
 
 log = logging.getLogger(__name__)
@@ -71,6 +72,7 @@ def run_server(
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.signal(number, lambda number, _: events.put(number)))
+        tune_process()
         host = start_host(settings)
         stack.callback(host.stop)
         metrics = Metrics(settings.name, host)

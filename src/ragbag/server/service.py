@@ -48,12 +48,12 @@ class Service:
         self.queued = self._queued_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._batcher = Batcher(
-            partial(self._loop.call_soon_threadsafe, self._finish),
+            lambda calls: self._loop.call_soon_threadsafe(self._finish, calls),
             max_batch_cost=settings.max_batch_cost,
             max_delay=settings.max_delay,
             threads=settings.batch_threads,
         )
-        self.submit = self._batcher.submit
+        self._max_inline_cost = 0.0 if settings.max_delay else settings.max_inline_cost
         self._full = Overloaded(
             f"the server's queue is full ({settings.max_queue} requests, or {settings.max_queue_size} bytes). "
             "Send fewer at a time, or raise --workers, --max-queue or --max-queue-size."
@@ -121,16 +121,27 @@ class Service:
         return call
 
     async def run(self, call: Call) -> Result | RagbagError:
-        done = self._loop.create_future()
-        call.on_done = partial(_resolve, done)
-        self.submit((call,))
-        try:
-            await done
-        except asyncio.CancelledError:
-            call.cancelled = True
-            raise
+        if self._is_quick(1, call.job.cost):
+            call.on_done = _ignore
+            self._batcher.run_here((call,), self._finish)
+        else:
+            done = self._loop.create_future()
+            call.on_done = partial(_resolve, done)
+            self._batcher.submit((call,))
+            try:
+                await done
+            except asyncio.CancelledError:
+                call.cancelled = True
+                raise
         assert call.outcome is not None
         return call.outcome
+
+    def submit(self, calls: list[Call]) -> None:
+        """Queues calls together. Each needs its `on_done`, which may be called before this returns."""
+        if self._is_quick(len(calls), sum([call.job.cost for call in calls])):
+            self._batcher.run_here(calls, self._finish)
+        else:
+            self._batcher.submit(calls)
 
     def count_refusal(self, method: str, error: RagbagError) -> None:
         """Counts a request that was never accepted. `method` is one of `counters.METHOD_LABELS`."""
@@ -140,6 +151,9 @@ class Service:
         self._batcher.close(timeout=1.0)
         self._engine = None
         self._kept.clear()
+
+    def _is_quick(self, count: int, cost: float) -> bool:
+        return cost < self._max_inline_cost and self.queued == count
 
     def _engine_for(self, model: str, revision: str) -> Engine:
         engine = self._engine
@@ -180,6 +194,10 @@ class Service:
             counts[counters.REQUESTS[call.method][status]] += 1
             counters.QUEUE_TIME.observe(counts, (call.started_at or now) - call.queued_at)
             call.on_done(call)
+
+
+def _ignore(_: Call) -> None:
+    pass
 
 
 def _resolve(done: "asyncio.Future[None]", _: Call) -> None:

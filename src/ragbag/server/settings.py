@@ -9,6 +9,9 @@ from ragbag.runtime.batcher import DEFAULT_BATCH_COST
 from ragbag.wire.limits import Limits
 from ragbag.wire.tls import server_credentials
 
+# Waking the compute thread, and being woken by it, costs the loop about this much.
+HAND_OFF_COST = 50e-6
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -27,6 +30,8 @@ class Settings:
     max_delay: float = 0.0
     # Batches in flight. More than one helps only an engine that waits on the network.
     batch_threads: int = 1
+    # When nothing else is queued, work below this estimate runs on the event loop. Zero suits an engine that waits.
+    max_inline_cost: float = 0.0
     drain_timeout: float = 30.0
     tls_cert: Path | None = None
     tls_key: Path | None = None

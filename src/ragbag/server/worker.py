@@ -16,6 +16,7 @@ from ragbag.server.logs import start_logging
 from ragbag.server.server import Server
 from ragbag.server.settings import Settings
 from ragbag.server.shared_model import open_engine
+from ragbag.server.tuning import tune_process
 from ragbag.wire.description import encode_description
 
 
@@ -66,6 +67,7 @@ def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     terminated, terminate = os.pipe()
     signal.signal(signal.SIGTERM, lambda *_: os.write(terminate, b"."))
+    tune_process()
     supervisor = Connection(int(sys.argv[1]))
     worker = None
     try:

@@ -1,0 +1,18 @@
+"""Settings for a process that does nothing but serve."""
+
+import ctypes
+import gc
+
+# glibc's numbers for mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def tune_process() -> None:
+    # gRPC makes many short-lived objects a call, and each collection would also walk all that was imported.
+    gc.freeze()
+    gc.set_threshold(10_000)
+    # glibc gives a large buffer back to the kernel when it is freed, so each request would fault its pages in.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
