@@ -95,7 +95,10 @@ async def compare(title: str, turns: dict[str, Turn]) -> dict[str, Sample]:
     print()
     print_markdown(
         [title, "CPU a request (µs)", "requests a second", "mean batch"],
-        ([name, f"{s.cpu * 1e6:.0f}", f"{s.per_second:.0f}", f"{s.batch:.1f}"] for name, s in medians.items()),
+        (
+            [name, f"{s.cpu * 1e6:.0f}", f"{s.per_second:.0f}", f"{s.batch:.1f}"]
+            for name, s in medians.items()
+        ),
     )
     return medians
 
@@ -112,7 +115,10 @@ def int8_model(tables: int, rows: int, dim: int) -> ragbag.Model:
 def lookups(model: ragbag.Model, count: int, batch: int, bag: int) -> list:
     keys, rows = list(model.tables), model.tables["table0"].rows
     lengths = np.full(len(keys) * batch, bag)
-    bags = (ragbag.KeyedRagged(keys, rng.integers(rows, size=lengths.sum()), lengths=lengths) for _ in range(count))
+    bags = (
+        ragbag.KeyedRagged(keys, rng.integers(rows, size=lengths.sum()), lengths=lengths)
+        for _ in range(count)
+    )
     return [lookup_request(keyed, None, "error") for keyed in bags]
 
 
@@ -127,7 +133,11 @@ async def small(stack: AsyncExitStack, folder: Path) -> None:
     requests = lookups(model, 2048, batch=1, bag=8)
     head = response_head("0" * 16, model.describe().isa, True, 1, 1)
     (reply := folder / "reply").write_bytes(b"".join(encode_result(model._execute(requests[0]), head)))
-    ours, empty, torch = start_ragbag(stack, bundle), start(stack, PEERS, "empty", reply), start(stack, PEERS, "torch", bundle)
+    ours, empty, torch = (
+        start_ragbag(stack, bundle),
+        start(stack, PEERS, "empty", reply),
+        start(stack, PEERS, "torch", bundle),
+    )
     for target in (ours, empty, torch):
         require_same_answer(target, model, requests[0])
     turns = {
@@ -140,10 +150,18 @@ async def small(stack: AsyncExitStack, folder: Path) -> None:
     for at in ("1 in flight", "64 in flight"):
         unary = cpu[f"ragbag unary, {at}"]
         verdict(f"unary CPU over an empty handler's, {at}", unary / cpu[f"empty handler, {at}"], at_most=1.5)
-        verdict(f"unary requests a CPU-second over torch's, {at}", cpu[f"grpcio and torch, {at}"] / unary, at_least=2)
+        verdict(
+            f"unary requests a CPU-second over torch's, {at}",
+            cpu[f"grpcio and torch, {at}"] / unary,
+            at_least=2,
+        )
     stream = cpu["ragbag stream, 64 in flight"]
     verdict("stream CPU over unary", stream / cpu["ragbag unary, 64 in flight"], at_most=0.5)
-    verdict("stream requests a CPU-second over torch's", cpu["grpcio and torch, 64 in flight"] / stream, at_least=4)
+    verdict(
+        "stream requests a CPU-second over torch's",
+        cpu["grpcio and torch, 64 in flight"] / stream,
+        at_least=4,
+    )
 
 
 async def rmc2(stack: AsyncExitStack, folder: Path) -> None:
@@ -178,12 +196,16 @@ async def lstm(stack: AsyncExitStack, folder: Path) -> None:
     shapes = {"weight_ih_l0": (inputs,), "weight_hh_l0": (hidden,), "bias_ih_l0": (), "bias_hh_l0": ()}
     arrays = {f"rnn.{key}": rng.uniform(-0.1, 0.1, (4 * hidden, *shape)) for key, shape in shapes.items()}
     arrays["item.weight"] = rng.standard_normal((100_000, inputs))
-    ragbag.load({key: array.astype(np.float32) for key, array in arrays.items()}).save(bundle := folder / "lstm.ragbag")
+    ragbag.load({key: array.astype(np.float32) for key, array in arrays.items()}).save(
+        bundle := folder / "lstm.ragbag"
+    )
     histories = (rng.integers(100_000, size=(1, rng.integers(1, steps + 1))) for _ in range(1024))
     requests = [encode_request("rnn", history, "item", None, False) for history in histories]
     servers = {"off": start_ragbag(stack, bundle, "--max-batch-cost", 0), "on": start_ragbag(stack, bundle)}
     turns = {
-        f"{transport}, batching {batching}": await load(stack, target, requests, 32, stream=transport == "stream")
+        f"{transport}, batching {batching}": await load(
+            stack, target, requests, 32, stream=transport == "stream"
+        )
         for transport in ("unary", "stream")
         for batching, target in servers.items()
     }

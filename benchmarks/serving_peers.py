@@ -54,7 +54,9 @@ def plain_torch(bundle: str) -> None:
         lengths = integers(request.lengths).reshape(len(request.features), -1)
         ids = torch.from_numpy(integers(request.ids)).split(lengths.sum(axis=1).tolist())
         offsets = torch.from_numpy(lengths.cumsum(axis=1) - lengths).unbind()
-        pooled = [bag(tables[name], *rest) for name, *rest in zip(request.features, ids, offsets, strict=True)]
+        pooled = [
+            bag(tables[name], *rest) for name, *rest in zip(request.features, ids, offsets, strict=True)
+        ]
         return pb.LookupResponse(
             batch_size=lengths.shape[1],
             dims=[part.shape[1] for part in pooled],

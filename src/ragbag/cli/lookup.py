@@ -68,5 +68,5 @@ def _parse_bag(text: str) -> tuple[str, list[int]]:
 
 
 def _numbers(rows: Floats) -> list[list[float | str]]:
-    """The shortest decimals that give the same float32. JSON has no infinity, so a sum that overflows is text."""
+    """The shortest decimals of each float32. JSON has no infinity, so a sum that overflows is text."""
     return [[float(str(value)) if abs(value) < float("inf") else str(value) for value in row] for row in rows]

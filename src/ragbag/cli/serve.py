@@ -1,6 +1,8 @@
 """`ragbag serve`"""
 
 import math
+import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +14,7 @@ from ragbag.core.errors import InvalidRequest, one_of, quoted
 from ragbag.core.protocol import Engine
 from ragbag.core.sizes import parse_size
 from ragbag.runtime.loading import LoadOptions
-from ragbag.server.lifecycle import run_server
+from ragbag.server.lifecycle import Interrupted, run_server
 from ragbag.server.logs import LEVELS, start_logging
 from ragbag.server.pool import WorkerPool
 from ragbag.server.settings import HAND_OFF_COST, Settings
@@ -82,6 +84,13 @@ def serve(
     tls_client_ca: Annotated[
         Path | None, _tls("tls-client-ca", "Admit only clients that this authority signed.", "FILE")
     ] = None,
+    shards: Annotated[
+        int | None, _shards("shards", "Split the model over this many Ray actors.", "N", min=1)
+    ] = None,
+    replicas: Annotated[int, _shards("replicas", "Copies of each shard.", "N", min=1)] = 1,
+    ray_address: Annotated[
+        str | None, _shards("ray-address", "A Ray cluster to join. Default: start a local one.", "ADDRESS")
+    ] = None,
 ) -> None:
     """Serve a checkpoint or a bundle over gRPC."""
     source = source.expanduser()
@@ -101,19 +110,37 @@ def serve(
         max_queue_size=_size("--max-queue-size", max_queue_size),
         max_batch_cost=_seconds("--max-batch-cost", max_batch_cost),
         max_delay=_seconds("--max-delay", max_delay),
-        max_inline_cost=HAND_OFF_COST,
         drain_timeout=_seconds("--drain-timeout", drain_timeout),
         tls_cert=tls_cert,
         tls_key=tls_key,
         tls_client_ca=tls_client_ca,
     )
     start_logging(one_of("--log-level", log_level.lower(), LEVELS))
-    if workers == 1:
-        run_server(partial(_load, source, options), settings, source=source, watch=watch)
-    else:
-        run_server(
-            partial(_share, source, options), settings, source=source, watch=watch, start_host=WorkerPool
-        )
+    if shards is None and (replicas != 1 or ray_address is not None):
+        raise InvalidRequest("--replicas and --ray-address need --shards.")
+    try:
+        if shards is not None:
+            from ragbag.cluster.serving import serve_sharded
+
+            serve_sharded(
+                source,
+                options,
+                settings,
+                shards=shards,
+                replicas=replicas,
+                ray_address=ray_address,
+                watch=watch,
+            )
+            return
+        local = replace(settings, max_inline_cost=HAND_OFF_COST)
+        if workers == 1:
+            run_server(partial(_load, source, options), local, source=source, watch=watch)
+        else:
+            run_server(
+                partial(_share, source, options), local, source=source, watch=watch, start_host=WorkerPool
+            )
+    except Interrupted:
+        os._exit(0)
 
 
 def _load(source: Path, options: LoadOptions) -> Engine:

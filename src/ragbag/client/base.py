@@ -71,8 +71,8 @@ class BaseClient(ABC, Generic[_Stream]):
 
         `timeout` is in seconds a call, retries included. `stream` sends all calls over long-lived streams,
         which costs both ends much less CPU. `connections` is by default one, or several for each worker of a
-        server that has more. A call that fails as `Unavailable` is tried `retries` more times. `tls` trusts the
-        public authorities; `tls_ca` trusts that file instead; `tls_cert` and `tls_key` identify the client.
+        server that has more. A call that fails as `Unavailable` is tried `retries` more times. `tls` trusts
+        the public authorities, and `tls_ca` that file instead. `tls_cert` and `tls_key` identify the client.
         """
         if not isinstance(address, str) or not address.strip() or not address.isprintable():
             raise InvalidRequest(f'the address is {quoted(address)}, but must be like "localhost:8001".')
@@ -120,8 +120,8 @@ class BaseClient(ABC, Generic[_Stream]):
         global _grpc_process
         if was_forked():
             raise Unavailable(
-                "this process was forked after a ragbag client had connected, and gRPC does not survive that. "
-                'Make the first call after the fork, or start processes with multiprocessing\'s "spawn" method.'
+                "this process was forked after a client had connected, and gRPC does not survive that. "
+                'Make the first call after the fork, or start processes with the "spawn" method.'
             )
         with self._lock:
             if self._closed:

@@ -1,4 +1,4 @@
-"""The bookkeeping of a client's stream, without its input and output. Callers keep it to one thread at a time."""
+"""The bookkeeping of a client's stream, without its input and output. It is for one thread at a time."""
 
 import itertools
 import math
@@ -103,7 +103,7 @@ class Multiplexer(Generic[_Future]):
 
 
 def _outcome(answer: pb.Answer, request: Encoded) -> Reply | RagbagError:
-    if not answer.HasField(request.method.field):  # type: ignore[arg-type]
+    if not answer.HasField(request.method.field):
         return from_message(answer.error)
     try:
         return decode_reply(getattr(answer, request.method.field), request)

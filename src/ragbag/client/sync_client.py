@@ -67,7 +67,7 @@ class Client(BaseClient[SyncStream], Recommender):
     def _submit(self, requests: Sequence[Request], *, revision: str = "") -> list[PendingReply]:
         """Sends the requests together on a stream, without waiting and without retries.
 
-        The server enforces the client's timeout, but one that hangs never answers, so wait with a timeout too.
+        The server enforces the timeout, but one that hangs never answers, so wait with a timeout too.
         """
         encoded = [self._encode(request, revision) for request in requests]
         return self._stream_of(self._next_connection()).submit(encoded, monotonic() + self._timeout)

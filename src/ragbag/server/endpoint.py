@@ -53,8 +53,8 @@ class Endpoint:
         await self._server.start()
         return port
 
-    async def swap(self, engine: Engine, *, keep_previous: bool = False) -> None:
-        self.service.swap(engine, keep_previous=keep_previous)
+    async def swap(self, engine: Engine) -> None:
+        self.service.swap(engine)
         await self._report_health()
 
     async def drain(self) -> None:

@@ -13,12 +13,12 @@ from ragbag.core.errors import RagbagError
 from ragbag.runtime.batcher import as_ragbag_error
 from ragbag.server.service import Service
 from ragbag.server.stream import Streams, encode_outcome
+from ragbag.wire.decoding import DECODERS
 from ragbag.wire.description import encode_description
 from ragbag.wire.errors import as_status
 from ragbag.wire.framing import parse
 from ragbag.wire.generated import ragbag_pb2 as pb
 from ragbag.wire.methods import METHODS, SERVICE, Method
-from ragbag.wire.requests import DECODERS, MESSAGES
 
 
 def recommender_handler(service: Service, streams: Streams) -> grpc.GenericRpcHandler:
@@ -37,22 +37,14 @@ async def abort(context: Any, error: RagbagError) -> NoReturn:
 
 
 def _unary(service: Service, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
-    kind, decode, limits, workers = (
-        MESSAGES[method],
-        DECODERS[method],
-        service.limits,
-        service.settings.workers,
-    )
+    decode, limits, workers = DECODERS[method], service.limits, service.settings.workers
 
     async def handle(data: bytes, context: Any) -> bytes:
         refusal: RagbagError | None = service.overload()
         if refusal is None:
             try:
-                message = parse(kind, data)
-                call = service.accept(
-                    decode(message, limits), context.time_remaining(), message.model, message.revision
-                )
-                del message
+                request, model, revision = decode(data, limits)
+                call = service.accept(request, context.time_remaining(), model, revision)
             except Exception as error:
                 refusal = as_ragbag_error(error)
         if refusal is not None:

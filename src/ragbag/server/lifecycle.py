@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +24,10 @@ from ragbag.server.watch import Watch, fingerprint
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+
+
+class Interrupted(BaseException):
+    """The server stopped during a load. That thread cannot be stopped, so leave with `os._exit`."""
 
 
 class Host(Workers, Protocol):
@@ -85,9 +88,8 @@ def run_server(
         log.info("stopping: new requests are refused, and accepted ones answered")
         host.stop()
     log.info("stopped")
-    if loader.busy:  # a thread in native code can neither be stopped nor survive the interpreter's exit
-        sys.stdout.flush()
-        os._exit(0)
+    if loader.busy:
+        raise Interrupted
 
 
 class _Loader:

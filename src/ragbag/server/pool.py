@@ -83,7 +83,7 @@ class WorkerPool:
         self.address = address_of(settings.host, address[1])
         self.restarts = 0
         self._model: SharedModel | None = None
-        # Held for a whole exchange with the workers, so that a replacement never joins halfway through a swap.
+        # Held for a whole exchange with the workers, so that no replacement joins halfway through a swap.
         self._exchange = threading.Lock()
         self._starting = threading.Lock()
         self._stopping = threading.Event()

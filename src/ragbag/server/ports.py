@@ -1,4 +1,4 @@
-"""Claims the server's port before gRPC binds it, since gRPC would share a taken port or fail without a cause."""
+"""Tries the port before gRPC does, since gRPC would share a taken one, or fail without a cause."""
 
 import socket
 

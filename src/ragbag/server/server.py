@@ -43,12 +43,9 @@ class Server:
             self.address = address_of(settings.host, self.port)
             self._cleanup = stack.pop_all()
 
-    def swap(self, engine: Engine, *, keep_previous: bool = False) -> None:
-        """Serves `engine`. With `keep_previous`, the last one answers requests pinned to it until `release`."""
-        self._call(self._endpoint.swap(engine, keep_previous=keep_previous))
-
-    def release(self, revision: str) -> None:
-        self._loop.call_soon_threadsafe(self._endpoint.service.release, revision)
+    def swap(self, engine: Engine) -> None:
+        """New requests go to `engine`. Queued ones finish on the engine that accepted them."""
+        self._call(self._endpoint.swap(engine))
 
     def stop(self) -> None:
         """Turns not ready, answers what is queued, and frees the port."""

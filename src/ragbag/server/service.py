@@ -43,8 +43,6 @@ class Service:
         self.draining = False
         self._counts = counts
         self._engine: Engine | None = None
-        # Earlier revisions, which answer only requests pinned to them.
-        self._kept: dict[str, Engine] = {}
         self.queued = self._queued_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._batcher = Batcher(
@@ -55,7 +53,7 @@ class Service:
         )
         self._max_inline_cost = 0.0 if settings.max_delay else settings.max_inline_cost
         self._full = Overloaded(
-            f"the server's queue is full ({settings.max_queue} requests, or {settings.max_queue_size} bytes). "
+            f"the queue is full ({settings.max_queue} requests, or {settings.max_queue_size} bytes). "
             "Send fewer at a time, or raise --workers, --max-queue or --max-queue-size."
         )
 
@@ -63,15 +61,9 @@ class Service:
     def ready(self) -> bool:
         return self._engine is not None and not self.draining
 
-    def swap(self, engine: Engine, *, keep_previous: bool = False) -> None:
+    def swap(self, engine: Engine) -> None:
         """New requests go to `engine`. Queued ones finish on the engine that accepted them."""
-        if keep_previous and self._engine is not None:
-            self._kept[self._engine.description.revision] = self._engine
-        self._kept.pop(engine.description.revision, None)
         self._engine = engine
-
-    def release(self, revision: str) -> None:
-        self._kept.pop(revision, None)
 
     def describe(self, model: str = "", revision: str = "") -> Description:
         return self._engine_for(model, revision).description
@@ -150,7 +142,6 @@ class Service:
     def close(self) -> None:
         self._batcher.close(timeout=1.0)
         self._engine = None
-        self._kept.clear()
 
     def _is_quick(self, count: int, cost: float) -> bool:
         return cost < self._max_inline_cost and self.queued == count
@@ -163,8 +154,6 @@ class Service:
         if model and model != self.name:
             raise NotFound(f"there is no model {quoted(model)}. This server has {quoted(self.name)}.")
         if revision and revision != engine.description.revision:
-            if revision in self._kept:
-                return self._kept[revision]
             raise RevisionMismatch(
                 f"the request is pinned to revision {quoted(revision)}, but the server has "
                 f"{quoted(engine.description.revision)}."

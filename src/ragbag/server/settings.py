@@ -30,7 +30,7 @@ class Settings:
     max_delay: float = 0.0
     # Batches in flight. More than one helps only an engine that waits on the network.
     batch_threads: int = 1
-    # When nothing else is queued, work below this estimate runs on the event loop. Zero suits an engine that waits.
+    # With nothing else queued, work below this estimate runs on the event loop. Not for an engine that waits.
     max_inline_cost: float = 0.0
     drain_timeout: float = 30.0
     tls_cert: Path | None = None

@@ -108,7 +108,7 @@ def _back_with_huge_pages(descriptor: int, size: int) -> None:
 
 
 def _map_aligned(descriptor: int, size: int) -> tuple[mmap.mmap, int, Bytes]:
-    """Maps a file at a huge page's border, inside a region that owns the mapping. Python cannot ask for that."""
+    """Maps a file at a huge page's border, which Python cannot do, inside a region that owns the mapping."""
     region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     memory = np.frombuffer(region, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE

@@ -7,13 +7,11 @@ from ragbag.core.errors import InvalidRequest, RagbagError, Unavailable
 from ragbag.core.results import Result
 from ragbag.runtime.batcher import as_ragbag_error
 from ragbag.server.service import Call, Service
+from ragbag.wire.decoding import DECODERS, decode_stream_message, refuse_unknown_fields
 from ragbag.wire.errors import as_message, as_status
-from ragbag.wire.framing import Parts, parse
-from ragbag.wire.generated import ragbag_pb2 as pb
-from ragbag.wire.limits import MAX_CALLS_A_MESSAGE
+from ragbag.wire.framing import Parts
 from ragbag.wire.methods import MAX_MESSAGE_KEY, METHOD_OF_FIELD
 from ragbag.wire.outbox import Outbox
-from ragbag.wire.requests import DECODERS, refuse_unknown_fields
 from ragbag.wire.responses import encode_result, response_head
 
 _ERROR_FIELD = 3
@@ -105,13 +103,7 @@ class _Stream:
     def _receive(self, data: bytes) -> None:
         service = self._service
         try:
-            message = parse(pb.StreamRequest, data)
-            refuse_unknown_fields(message)
-            items = len(message.calls) + len(message.cancel)
-            if items > MAX_CALLS_A_MESSAGE:
-                raise InvalidRequest(
-                    f"a message holds {items} calls, but the limit is {MAX_CALLS_A_MESSAGE}."
-                )
+            message = decode_stream_message(data)
         except RagbagError as error:
             service.count_refusal("unknown", error)
             raise
@@ -133,17 +125,16 @@ class _Stream:
         if accepted:
             service.submit(accepted)
 
-    def _accept(self, item: pb.Call, field: str | None) -> Call:
+    def _accept(self, item: Any, field: str | None) -> Call:
         refuse_unknown_fields(item)
         call_id, service = item.id, self._service
         if field is None:
             raise InvalidRequest("the call holds no request. Set lookup, encode or top_k.")
         if call_id in self._calls:
             raise InvalidRequest(f"call {call_id} is still unanswered. Give each call an id of its own.")
-        message = getattr(item, field)
-        request = DECODERS[METHOD_OF_FIELD[field]](message, service.limits)
+        request, model, revision = DECODERS[METHOD_OF_FIELD[field]](getattr(item, field), service.limits)
         timeout = item.timeout_micros / 1e6 or None
-        call = service.accept(request, timeout, message.model, message.revision, item.max_reply_bytes)
+        call = service.accept(request, timeout, model, revision, item.max_reply_bytes)
         call.id, call.on_done = call_id, self._answer
         self._calls[call_id] = call
         return call

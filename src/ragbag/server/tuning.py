@@ -12,7 +12,7 @@ def tune_process() -> None:
     # gRPC makes many short-lived objects a call, and each collection would also walk all that was imported.
     gc.freeze()
     gc.set_threshold(10_000)
-    # glibc gives a large buffer back to the kernel when it is freed, so each request would fault its pages in.
+    # glibc gives a freed large buffer back to the kernel, so each request would fault its pages in anew.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         mallopt(_M_TRIM_THRESHOLD, 32 << 20)

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from ragbag.core.arrays import Floats, Ints
 from ragbag.core.errors import InvalidRequest
-from ragbag.wire.framing import Parts, field_head, nested, raw
+from ragbag.wire.framing import Parts, field_head, nested, raw, read_varint
 from ragbag.wire.generated import ragbag_pb2 as pb
 
 _INT32, _INT64, _FLOAT32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.float32)
+_RAW_TAGS: dict[int, np.dtype[Any]] = {2 << 3 | 2: _INT32, 3 << 3 | 2: _INT64}
 # Below this many integers, the bytes saved do not repay the test.
 _WORTH_NARROWING = 1024
 
@@ -45,6 +46,20 @@ def decode_ints(message: pb.Integers, what: str, check_count: Callable[[int, str
         check_count(len(content), what)
         return np.array(content, _INT64)
     return from_bytes(content, _INT32 if field.number == 2 else _INT64, what)
+
+
+def ints_in_place(data: bytes, number: int, position: int) -> tuple[Ints | None, int]:
+    """If field `number` is at `position` and holds only raw integers: a view of them, and where it ends."""
+    try:
+        if data[position] == number << 3 | 2:
+            size, inner = read_varint(data, position + 1)
+            dtype = _RAW_TAGS[data[inner]]
+            nbytes, start = read_varint(data, inner + 1)
+            if start + nbytes == inner + size <= len(data) and not nbytes % dtype.itemsize:
+                return np.frombuffer(data, dtype, nbytes // dtype.itemsize, start), start + nbytes
+    except LookupError:
+        pass
+    return None, position
 
 
 def decode_floats(message: pb.Floats, what: str) -> Floats:

@@ -17,11 +17,27 @@ Parts = list[bytes | memoryview]
 
 
 def varint(value: int) -> bytes:
+    if value < 128:
+        return bytes((value,))
+    if value < 16384:
+        return bytes((value & 127 | 128, value >> 7))
     digits = []
     while value > 127:
         digits.append(value & 127 | 128)
         value >>= 7
     return bytes((*digits, value))
+
+
+def read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """A size, and the position after it. Raises IndexError if it is cut short or too long to be one."""
+    value = 0
+    for shift in (0, 7, 14, 21, 28):
+        digit = data[position]
+        position += 1
+        value |= (digit & 127) << shift
+        if digit < 128:
+            return value, position
+    raise IndexError(position)
 
 
 def number_field(number: int, value: int) -> bytes:

@@ -1,28 +1,20 @@
-"""Requests to bytes, and messages to requests."""
+"""Requests as bytes. `decoding` is the way back."""
 
-from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from ragbag.core.errors import InvalidRequest, quoted
-from ragbag.core.ragged import KeyedRagged, Ragged, split_features
+from ragbag.core.errors import InvalidRequest
 from ragbag.core.requests import EncodeRequest, LookupRequest, Request, TopKRequest
-from ragbag.wire.arrays import decode_floats, decode_ints, encode_floats, encode_ints
+from ragbag.wire.arrays import encode_floats, encode_ints
 from ragbag.wire.framing import Parts
 from ragbag.wire.generated import ragbag_pb2 as pb
-from ragbag.wire.limits import MAX_FEATURES, Limits
-from ragbag.wire.methods import ENCODE, LOOKUP, METHOD_OF_REQUEST, TOP_K, Method
+from ragbag.wire.methods import METHOD_OF_REQUEST, Method
 
-_Choice = TypeVar("_Choice")
-
-# Each in the order of its enum's numbers.
+# In the order of the enum's numbers.
 POOLINGS = (None, "sum", "mean", "max", "none")
-_SKIPS = (False, False, True)
-_METRICS = ("dot", "dot", "cosine")
 
 
 class Encoded(NamedTuple):
@@ -50,7 +42,7 @@ def encode_request(request: Request, model: str = "", revision: str = "") -> Enc
 
 
 @lru_cache(maxsize=256)
-def _lookup_head(
+def _lookup_options(
     model: str,
     revision: str,
     keys: tuple[str, ...],
@@ -72,11 +64,11 @@ def _lookup_head(
 
 def _lookup_parts(request: LookupRequest, model: str, revision: str) -> Parts:
     bags = request.bags
-    head = _lookup_head(
+    options = _lookup_options(
         model, revision, bags.keys, request.pooling, request.skip_out_of_range, request.unweighted
     )
-    parts = [head, *encode_ints(4, bags.values), *encode_ints(5, bags.lengths)]
-    return parts if bags.weights is None else parts + encode_floats(6, bags.weights)
+    weights = () if bags.weights is None else encode_floats(3, bags.weights)
+    return [*encode_ints(1, bags.values), *encode_ints(2, bags.lengths), *weights, options]
 
 
 def _encode_parts(request: EncodeRequest, model: str, revision: str) -> Parts:
@@ -119,96 +111,3 @@ def refuse_unknown_fields(message: Message) -> None:
             f"this server does not know field {unknown[0].field_number} of {message.DESCRIPTOR.name}. "
             "Leave it out, or upgrade the server."
         )
-
-
-def decode_lookup(message: pb.LookupRequest, limits: Limits) -> LookupRequest:
-    refuse_unknown_fields(message)
-    features, modes, unweighted = message.features, message.pooling, message.unweighted
-    if len(features) > MAX_FEATURES:
-        raise InvalidRequest(f"the request has {len(features)} features, but the limit is {MAX_FEATURES}.")
-    bags = KeyedRagged(
-        features[:],
-        decode_ints(message.ids, "ids", limits.check_ids),
-        lengths=decode_ints(message.lengths, "lengths", limits.check_ids),
-        weights=decode_floats(message.weights, "weights") if message.HasField("weights") else None,
-    )
-    request = LookupRequest(bags, None, _choice(_SKIPS, message.out_of_range, "out_of_range"))
-    if len(modes) == 1:
-        request.pooling = _choice(POOLINGS, modes[0], "pooling")
-    elif len(modes) == len(features):
-        request.pooling = tuple(_choice(POOLINGS, mode, "pooling") for mode in modes)
-    elif modes:
-        raise InvalidRequest(f"there are {len(modes)} pooling modes for {len(features)} features.")
-    if unweighted:
-        if len(unweighted) > len(features):
-            raise InvalidRequest(f"{len(unweighted)} of {len(features)} features are marked as unweighted.")
-        request.unweighted = tuple(unweighted)
-        _check_filler(bags, request.unweighted)
-    return request
-
-
-def _check_filler(bags: KeyedRagged, unweighted: tuple[str, ...]) -> None:
-    marked = set(unweighted)
-    for key, part in split_features(bags):
-        if key in marked and part.weights is not None and np.any(part.weights != 1):
-            raise InvalidRequest(f"feature {quoted(key)} is marked as unweighted, so its weights must be 1.")
-
-
-def decode_encode(message: pb.EncodeRequest, limits: Limits) -> EncodeRequest:
-    refuse_unknown_fields(message)
-    request = EncodeRequest(message.lstm, decode_ints(message.lengths, "lengths", limits.check_steps))
-    request.return_sequences = message.return_sequences
-    if message.HasField("table"):
-        request.table = message.table
-    if message.HasField("table") or message.HasField("ids"):
-        request.ids = decode_ints(message.ids, "steps", limits.check_steps)
-    if message.HasField("vectors"):
-        request.vectors = decode_floats(message.vectors, "vectors")
-        if request.vectors.ndim != 2:
-            raise InvalidRequest(f"vectors must have shape (steps, input), not {request.vectors.shape}.")
-    if message.HasField("initial_h") != message.HasField("initial_c"):
-        raise InvalidRequest("initial_h and initial_c go together. Set both, or neither.")
-    if message.HasField("initial_h"):
-        request.initial = (
-            decode_floats(message.initial_h, "values of initial_h"),
-            decode_floats(message.initial_c, "values of initial_c"),
-        )
-    return request
-
-
-def decode_top_k(message: pb.TopKRequest, limits: Limits) -> TopKRequest:
-    refuse_unknown_fields(message)
-    queries = decode_floats(message.queries, "queries")
-    if queries.ndim == 1:
-        queries = queries.reshape(min(len(queries), 1), len(queries))
-    if queries.ndim != 2:
-        raise InvalidRequest(f"queries must have shape (queries, dim) or (dim,), not {queries.shape}.")
-    exclude = None
-    if message.HasField("exclude_ids") or message.HasField("exclude_lengths"):
-        exclude = Ragged(
-            decode_ints(message.exclude_ids, "ids to exclude", limits.check_ids),
-            lengths=decode_ints(message.exclude_lengths, "lengths of exclude", limits.check_ids),
-        )
-    return TopKRequest(
-        message.table, queries, message.k, _choice(_METRICS, message.metric, "metric"), exclude
-    )
-
-
-def _choice(choices: tuple[_Choice, ...], number: int, what: str) -> _Choice:
-    if not 0 <= number < len(choices):
-        raise InvalidRequest(
-            f"this server does not know {what} number {number}. Use 0 to {len(choices) - 1}."
-        )
-    return choices[number]
-
-
-MESSAGES: dict[Method, type[Any]] = {
-    LOOKUP: pb.LookupRequest,
-    ENCODE: pb.EncodeRequest,
-    TOP_K: pb.TopKRequest,
-}
-DECODERS: dict[Method, Callable[[Any, Limits], Request]] = {
-    LOOKUP: decode_lookup,
-    ENCODE: decode_encode,
-    TOP_K: decode_top_k,
-}

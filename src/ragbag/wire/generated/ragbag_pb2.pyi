@@ -70,26 +70,26 @@ class Execution(_message.Message):
     def __init__(self, isa: _Optional[str] = ..., reduce_range: bool = ..., batched_requests: _Optional[int] = ..., workers: _Optional[int] = ...) -> None: ...
 
 class LookupRequest(_message.Message):
-    __slots__ = ("model", "revision", "features", "ids", "lengths", "weights", "unweighted", "pooling", "out_of_range")
-    MODEL_FIELD_NUMBER: _ClassVar[int]
-    REVISION_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("ids", "lengths", "weights", "features", "unweighted", "pooling", "out_of_range", "model", "revision")
     IDS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     UNWEIGHTED_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_RANGE_FIELD_NUMBER: _ClassVar[int]
-    model: str
-    revision: str
-    features: _containers.RepeatedScalarFieldContainer[str]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     ids: Integers
     lengths: Integers
     weights: Floats
+    features: _containers.RepeatedScalarFieldContainer[str]
     unweighted: _containers.RepeatedScalarFieldContainer[str]
     pooling: _containers.RepeatedScalarFieldContainer[Pooling]
     out_of_range: OutOfRange
-    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ..., ids: _Optional[_Union[Integers, _Mapping]] = ..., lengths: _Optional[_Union[Integers, _Mapping]] = ..., weights: _Optional[_Union[Floats, _Mapping]] = ..., unweighted: _Optional[_Iterable[str]] = ..., pooling: _Optional[_Iterable[_Union[Pooling, str]]] = ..., out_of_range: _Optional[_Union[OutOfRange, str]] = ...) -> None: ...
+    model: str
+    revision: str
+    def __init__(self, ids: _Optional[_Union[Integers, _Mapping]] = ..., lengths: _Optional[_Union[Integers, _Mapping]] = ..., weights: _Optional[_Union[Floats, _Mapping]] = ..., features: _Optional[_Iterable[str]] = ..., unweighted: _Optional[_Iterable[str]] = ..., pooling: _Optional[_Iterable[_Union[Pooling, str]]] = ..., out_of_range: _Optional[_Union[OutOfRange, str]] = ..., model: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ("revision", "execution", "batch_size", "dims", "unpooled", "unpooled_rows", "values")
