@@ -62,7 +62,9 @@ def test_dropout_in_training_mode_is_refused():
         quantize(nn.LSTM(5, 7, 2, dropout=0.5)).train()(torch.randn(6, 5))
 
 
-def test_a_state_of_the_wrong_shape_is_refused_even_if_it_is_zero():
+def test_input_or_state_of_the_wrong_shape_is_refused():
+    with pytest.raises(InvalidRequest, match="inputs of size 5, not 4"):
+        quantize(nn.LSTM(5, 7))(torch.randn(6, 5, 4))
     with pytest.raises(InvalidRequest, match="h_0 and c_0 have shapes"):
         quantize(nn.LSTM(5, 7))(torch.randn(6, 4, 5), (torch.zeros(1, 3, 7), torch.zeros(1, 3, 7)))
 

@@ -99,6 +99,11 @@ def test_the_copy_survives_a_move_to_shared_memory():
     assert torch.equal(ours.share_memory()(IDS), before)
 
 
+def test_torch_compile_runs_around_the_quantized_modules():
+    ours = quantize(Whole())
+    torch.testing.assert_close(torch.compile(ours, backend="aot_eager")(IDS), ours(IDS))
+
+
 def test_a_state_dict_loads_into_a_copy_of_the_same_format_only():
     first, second = quantize(Whole()), quantize(Whole(seed=1))
     assert not torch.equal(second(IDS), first(IDS))

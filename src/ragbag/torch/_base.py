@@ -1,7 +1,7 @@
-"""What the drop-in modules share: packed buffers, and the model that reads them."""
+"""What the drop-in modules share: packed buffers, and the kernel that reads them."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -9,11 +9,16 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ragbag.core.errors import InvalidRequest, quoted
-from ragbag.runtime.model import Model
-from ragbag.runtime.parts import ModelParts, RunOptions
+from ragbag.runtime.parts import RunOptions
+
+_Kernel = TypeVar("_Kernel")
+_Function = TypeVar("_Function")
+
+# torch.compile cannot trace native calls, so it must compile around them.
+outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
 
 
-class QuantizedModule(nn.Module):
+class QuantizedModule(nn.Module, Generic[_Kernel]):
     """Weights are uint8 buffers, which `state_dict` saves and `.half()` leaves alone."""
 
     # The attributes of the original that callers read.
@@ -27,7 +32,7 @@ class QuantizedModule(nn.Module):
         self._name = name
         self._format = dtype
         self._options = options
-        self._running: Model | None = None
+        self._running: _Kernel | None = None
         # Empty. It gives results the original's float type, and follows `.to(dtype)`.
         self.register_buffer("_like", next(original.parameters()).new_empty(0), persistent=False)
 
@@ -41,23 +46,20 @@ class QuantizedModule(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._forget()
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._forget()  # moving a buffer, even to shared memory, frees what the model points to
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-
-    def _forget(self) -> None:
         self._running = None
 
-    def _parts(self) -> ModelParts:
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._running = None  # moving a buffer, even to shared memory, frees what the kernel points to
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def _build(self) -> _Kernel:
         raise NotImplementedError
 
-    def _model(self) -> Model:
+    def _kernel(self) -> _Kernel:
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise self._refusal("a trace would record its result as a constant. Trace the original module.")
         if self._running is None:
-            self._running = Model(self._parts(), self._options)
+            self._running = self._build()
         return self._running
 
     def _store(self, key: str, array: NDArray[Any]) -> None:

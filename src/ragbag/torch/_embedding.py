@@ -12,11 +12,12 @@ from ragbag.core.description import Feature
 from ragbag.core.errors import InvalidRequest
 from ragbag.core.ragged import KeyedRagged
 from ragbag.kernels.table import PackedTable
+from ragbag.runtime.model import Model
 from ragbag.runtime.parts import ModelParts, RunOptions
-from ragbag.torch._base import QuantizedModule
+from ragbag.torch._base import QuantizedModule, outside_graphs
 
 
-class _QuantizedTable(QuantizedModule):
+class _QuantizedTable(QuantizedModule[Model]):
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None
@@ -27,6 +28,7 @@ class _QuantizedTable(QuantizedModule):
         self._store("rows", table.data)
 
     @property
+    @outside_graphs
     def weight(self) -> torch.Tensor:
         """The table as floats, for code that reads it directly. Each use decodes it again."""
         return _DecodedOnUse(self._table(), self._like.dtype)
@@ -37,18 +39,20 @@ class _QuantizedTable(QuantizedModule):
     def _table(self) -> PackedTable:
         return PackedTable(self._stored("rows"), self._format, self.embedding_dim)
 
-    def _parts(self) -> ModelParts:
-        return ModelParts({self._name: self._table()}, {self._name: self._feature()}, {}, revision="")
+    def _build(self) -> Model:
+        parts = ModelParts({self._name: self._table()}, {self._name: self._feature()}, {}, revision="")
+        return Model(parts, self._options)
 
 
 class QuantizedEmbedding(_QuantizedTable):
     SETTINGS = ("num_embeddings", "embedding_dim", "padding_idx", "max_norm", "norm_type", "sparse")
 
+    @outside_graphs
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.is_nested:
             raise self._refusal("nested tensors are not supported. Pass their values().")
         ids = as_int_array(input, "ids").reshape(-1)
-        rows = self._model().lookup(KeyedRagged([self._name], ids, lengths=[len(ids)]))[self._name]
+        rows = self._kernel().lookup(KeyedRagged([self._name], ids, lengths=[len(ids)]))[self._name]
         return self._result(rows.reshape(*input.shape, self.embedding_dim))
 
     def _feature(self) -> Feature:
@@ -61,6 +65,7 @@ class QuantizedEmbeddingBag(_QuantizedTable):
     mode: str
     include_last_offset: bool
 
+    @outside_graphs
     def forward(
         self,
         input: torch.Tensor,
@@ -83,7 +88,7 @@ class QuantizedEmbeddingBag(_QuantizedTable):
             offsets=bounds,
             weights=None if weights is None else as_floats(weights, "per_sample_weights").reshape(-1),
         )
-        return self._result(self._model().lookup(bags, pooling=self.mode).matrix, [per_sample_weights])
+        return self._result(self._kernel().lookup(bags, pooling=self.mode).matrix, [per_sample_weights])
 
     def _bounds(self, input: Any, offsets: torch.Tensor | None) -> Any:
         """The batch + 1 boundaries of the bags."""

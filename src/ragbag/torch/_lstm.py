@@ -8,21 +8,24 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ragbag.core.arrays import Floats, Ints, as_floats
-from ragbag.core.requests import EncodeRequest
-from ragbag.core.results import State
+from ragbag.core.errors import quoted
+from ragbag.kernels.cost import CostModel, threads_for
+from ragbag.kernels.cpu import default_reduce_range, resolve_threads
+from ragbag.kernels.lstm import PackedLstm, Sequences
 from ragbag.kernels.lstm_weights import LstmWeights
-from ragbag.runtime.model import Model
-from ragbag.runtime.parts import ModelParts, RunOptions
-from ragbag.torch._base import QuantizedModule
+from ragbag.runtime.parts import RunOptions
+from ragbag.torch._base import QuantizedModule, outside_graphs
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-class QuantizedLSTM(QuantizedModule):
+class QuantizedLSTM(QuantizedModule[PackedLstm]):
     SETTINGS = (
         *("input_size", "hidden_size", "num_layers", "bias"),
         *("batch_first", "dropout", "bidirectional", "proj_size"),
     )
+    _costs = CostModel(None)
+    input_size: int
     hidden_size: int
     num_layers: int
     batch_first: bool
@@ -33,13 +36,13 @@ class QuantizedLSTM(QuantizedModule):
     def __init__(self, original: nn.Module, name: str, weights: LstmWeights, options: RunOptions) -> None:
         super().__init__(original, name, weights.info.dtype, options)
         self._element_types = {key: array.dtype.str for key, array in weights.arrays.items()}
-        self._one_way: Model | None = None
         for key, array in weights.arrays.items():
             self._store(key, array.copy())
 
     def flatten_parameters(self) -> None:
         """Models call this for cuDNN's sake. It does nothing on a CPU."""
 
+    @outside_graphs
     def forward(self, input: torch.Tensor | PackedSequence, hx: Pair | None = None) -> tuple[Any, Pair]:
         if self.training and self.dropout and self.num_layers > 1:
             raise self._refusal("it cannot apply dropout, which training mode asks for. Call .eval().")
@@ -69,67 +72,28 @@ class QuantizedLSTM(QuantizedModule):
         return packed._replace(data=output[order.argsort()]), (h, c)
 
     def _run(self, steps: torch.Tensor, lengths: Ints, hx: Pair | None) -> list[torch.Tensor]:
-        vectors = as_floats(steps, "the input")
-        initial = None if hx is None else self._initial(hx, len(lengths))
-        model = self._model()
-        if self.bidirectional and initial is not None:
-            arrays = self._run_each_direction(vectors, lengths, *initial)
-        else:
-            arrays = _encode(model, self._name, vectors, lengths, initial)
-        return [self._result(array, [steps, *(hx or ())]) for array in arrays]
+        if steps.shape[1:] != (self.input_size,):
+            raise self._refusal(f"it takes inputs of size {self.input_size}, not {steps.shape[-1]}.")
+        lstm, batch = self._kernel(), len(lengths)
+        initial = None if hx is None else self._initial(hx, batch)
+        sequences = Sequences(lengths, as_floats(steps, "the input"), initial=initial, return_sequences=True)
+        seconds = self._costs.lstm(lstm.info, steps=len(steps), batch=batch).seconds
+        threads = threads_for(seconds, self._threads)
+        h, c, output = lstm.encode(sequences, threads, name=f"module {quoted(self._name)}")
+        return [self._result(array, [steps, *(hx or ())]) for array in (cast(Floats, output), h, c)]
 
-    def _initial(self, hx: Pair, batch: int) -> tuple[Floats, Floats] | None:
-        """The state to start from, or None for zeros."""
+    def _initial(self, hx: Pair, batch: int) -> tuple[Floats, Floats]:
         h, c = as_floats(hx[0], "h_0"), as_floats(hx[1], "c_0")
         cells = self.num_layers * (2 if self.bidirectional else 1)
         expected = (cells, batch, self.proj_size or self.hidden_size), (cells, batch, self.hidden_size)
         if (h.shape, c.shape) != expected:
             raise self._refusal(f"h_0 and c_0 have shapes {h.shape, c.shape}, but must have {expected}.")
-        return (h, c) if h.any() or c.any() else None
+        return h, c
 
-    def _run_each_direction(
-        self, vectors: Floats, lengths: Ints, h: Floats, c: Floats
-    ) -> tuple[Floats, Floats, Floats]:
-        """`encode` takes no initial state for a bidirectional LSTM, so each cell runs on its own."""
-        if self._one_way is None:
-            self._one_way = Model(ModelParts({}, {}, self._cells(), revision=""), self._options)
-        ends = np.cumsum(lengths)
-        backwards = np.repeat(2 * ends - lengths - 1, lengths) - np.arange(len(vectors))
-        names, h, c = list(self._one_way.lstms), h.copy(), c.copy()
-        for layer in range(self.num_layers):
-            halves = []
-            for cell, order in enumerate((np.arange(len(vectors)), backwards), 2 * layer):
-                own = slice(cell, cell + 1)
-                output, h[own], c[own] = _encode(
-                    self._one_way, names[cell], vectors[order], lengths, (h[own], c[own])
-                )
-                halves.append(output[order])
-            vectors = np.hstack(halves)
-        return vectors, h, c
-
-    def _cells(self) -> dict[str, LstmWeights]:
-        arrays, cells = self._weights().arrays, {}
-        for tag in (f"_l{layer}{way}" for layer in range(self.num_layers) for way in ("", "_reverse")):
-            own = {key: array for key, array in arrays.items() if key.removesuffix("_scale").endswith(tag)}
-            cells[self._name + tag] = LstmWeights({key.replace(tag, "_l0"): own[key] for key in own})
-        return cells
-
-    def _weights(self) -> LstmWeights:
-        return LstmWeights({key: self._stored(key).view(kind) for key, kind in self._element_types.items()})
-
-    def _parts(self) -> ModelParts:
-        return ModelParts({}, {}, {self._name: self._weights()}, revision="")
-
-    def _forget(self) -> None:
-        self._running = self._one_way = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_one_way": None}
-
-
-def _encode(
-    model: Model, name: str, vectors: Floats, lengths: Ints, initial: tuple[Floats, Floats] | None
-) -> tuple[Floats, Floats, Floats]:
-    request = EncodeRequest(name, lengths, vectors=vectors, initial=initial, return_sequences=True)
-    state = cast(State, model._execute(request))
-    return cast(Floats, state.output), state.h, state.c
+    def _build(self) -> PackedLstm:
+        arrays = {key: self._stored(key).view(kind) for key, kind in self._element_types.items()}
+        self._threads = resolve_threads(self._options.threads)
+        asked = self._options.reduce_range
+        return PackedLstm(
+            LstmWeights(arrays), reduce_range=default_reduce_range() if asked is None else bool(asked)
+        )

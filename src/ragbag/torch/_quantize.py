@@ -14,8 +14,9 @@ from ragbag.kernels.cpu import resolve_threads
 from ragbag.kernels.table import PackedTable
 from ragbag.quant.lstm import quantize_lstm
 from ragbag.quant.tables import quantize_rows
+from ragbag.runtime.model import Model
 from ragbag.runtime.names import assign, find_all
-from ragbag.runtime.parts import RunOptions
+from ragbag.runtime.parts import ModelParts, RunOptions
 from ragbag.torch._base import QuantizedModule
 from ragbag.torch._embedding import QuantizedEmbedding, QuantizedEmbeddingBag
 from ragbag.torch._lstm import QuantizedLSTM
@@ -59,6 +60,7 @@ def quantize(
             )
     dtypes = _dtypes(dtype, found)
     options = RunOptions(reduce_range=reduce_range, threads=threads)
+    Model(ModelParts({}, {}, {}, revision=""), options)  # refuses a bad option before the slow work
     tables: dict[object, PackedTable] = {}
     replacements: dict[int, Any] = {}
     for name, child in found.items():
@@ -123,8 +125,8 @@ def _dtypes(dtype: str | Mapping[str, str], modules: Mapping[str, nn.Module]) ->
 
 def _replacement(
     module: Any, name: str, dtype: str, options: RunOptions, tables: dict[object, PackedTable]
-) -> QuantizedModule:
-    replacement: QuantizedModule
+) -> QuantizedModule[Any]:
+    replacement: QuantizedModule[Any]
     if isinstance(module, nn.LSTM):
         arrays = {
             key: as_floats(weight, key) for key, weight in module.named_parameters(remove_duplicate=False)
@@ -140,7 +142,6 @@ def _replacement(
     for key, value in vars(module).items():  # what the user's own code attached
         if not key.startswith("_") and not hasattr(replacement, key):
             setattr(replacement, key, copy.deepcopy(value))
-    replacement._model()  # so that a bad option fails here, not at the first call
     return replacement
 
 

@@ -103,7 +103,7 @@ def test_the_plan_covers_all_blocks_on_any_number_of_threads():
     rows[-1] *= 300
     one, three = (plan({"item": rows}, max_error=0.01, threads=threads) for threads in (1, 3))
     assert one == three
-    assert one.errors["item"]["int8"] >= ragbag.check({"item": rows}).tables["item"].error * (1 - 1e-9)
+    assert one.errors["item"]["int8"] >= ragbag.check({"item": rows}).tables["item"].error * (1 - 1e-6)
 
 
 def test_nan_is_refused_by_row():

@@ -14,6 +14,8 @@ def without_fp32(source: Checkpoint) -> list[str]:
     for name, part in parts.items():
         if part.stored_dtype not in ("float32", "float64", "fp32"):
             narrow.setdefault(part.stored_dtype, []).append(name)
+        elif part.quantized:
+            narrow.setdefault("values that were already rounded", []).append(name)
     return [
         f"The source has no fp32 to compare with for {listed(names)}: it stores {stored}. The errors are "
         "against those values, and leave out what was lost before."

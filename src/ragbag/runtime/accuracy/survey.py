@@ -4,13 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import cast
 
-import numpy as np
-
 from ragbag.core.arrays import Floats
 from ragbag.core.description import DTYPES
 from ragbag.core.errors import CheckpointError
 from ragbag.kernels.table import PackedTable
-from ragbag.quant.measures import RelativeError, relative_error, root_ratio
+from ragbag.quant.measures import relative_error, root_ratio, squared_lengths
 from ragbag.runtime.accuracy import notes
 from ragbag.runtime.accuracy.lstms import run_locally
 from ragbag.runtime.accuracy.reference import KeptRows, run_lstm
@@ -100,6 +98,7 @@ class Survey:
 
         def scan_block(_: RowSource, start: int, stop: int) -> str:
             expected = table.read(start, stop)
+            whole = float(squared_lengths(expected).sum())
             for dtype in DTYPES:
                 source = self.plans[dtype].tables[name]
                 packed = empty_rows(source.info, stop - start)
@@ -110,10 +109,10 @@ class Survey:
                         raise
                     sums[dtype].append((math.inf, 0.0))
                     continue
-                actual = expected if dtype == "fp32" else PackedTable(packed, dtype, table.dim).dequantize()
+                actual = PackedTable(packed, dtype, table.dim).dequantize()
                 kept[dtype].keep(start, actual)
-                wrong, whole = RelativeError().add(expected, actual)
-                sums[dtype].append((np.sum(wrong), np.sum(whole)))
+                actual -= expected  # in place: a float64 copy would cost more than the quantizing
+                sums[dtype].append((float(squared_lengths(actual).sum()), whole))
             return ""
 
         each_block([self.plans["fp32"].tables[name]], scan_block, threads=threads, progress=progress)
