@@ -68,16 +68,19 @@ RB_INLINE F32 tanh_over(F32 x, F32 divisor) {
   return growth / ((growth + splat(2)) * divisor);
 }
 
-// Two loops, because one would be a chain too long for the CPU to overlap with the next.
-void update_cell(const float* gates, int64_t units, float* c, float* h) {
-  const float *input = gates, *forget = gates + units, *cell = gates + 2 * units, *output = gates + 3 * units;
+// Three loops, because one would be a chain too long for the CPU to overlap with its next turn.
+void update_cell(float* gates, int64_t units, float* c, float* h) {
+  float *input = gates, *forget = gates + units, *cell = gates + 2 * units, *output = gates + 3 * units;
   for (int64_t i = 0; i < units; i += kLanes) {
+    const F32 entering = inverse_sigmoid(load(input + i)), showing = inverse_sigmoid(load(output + i));
     const F32 kept = load(c + i) / inverse_sigmoid(load(forget + i));
-    store(c + i, kept + tanh_over(load(cell + i), inverse_sigmoid(load(input + i))));
+    store(input + i, entering);
+    store(output + i, showing);
+    store(c + i, kept);
   }
-  for (int64_t i = 0; i < units; i += kLanes) {
-    store(h + i, tanh_over(load(c + i), inverse_sigmoid(load(output + i))));
-  }
+  for (int64_t i = 0; i < units; i += kLanes)
+    store(c + i, load(c + i) + tanh_over(load(cell + i), load(input + i)));
+  for (int64_t i = 0; i < units; i += kLanes) store(h + i, tanh_over(load(c + i), load(output + i)));
 }
 
 }  // namespace

@@ -8,11 +8,25 @@
 
 namespace rb::RB_ISA {
 
+// Keeps a vector in its register. Without this, GCC on x86 reloads the weights for each row of a tile, and
+// copies and spills the sums on each turn of the loop.
+RB_INLINE I32 pinned(I32 vector) {
+#if (defined(RB_AVX2) || defined(RB_AVX512)) && !defined(RB_SIMDE)
+  __asm__ volatile("" : "+v"(vector.raw));
+#endif
+  return vector;
+}
+
+// As a float, which GCC broadcasts straight from memory. An integer can go through a general register.
+RB_INLINE I32 splat_word(const int32_t* word) {
+  return kLanes == 1 ? load_int(word) : bits_of(splat(read_unaligned<float>(word)));
+}
+
 struct ByteDot {
   static constexpr bool kWide = false;
   using Inputs = I32;
-  static RB_INLINE I32 inputs(const int32_t* word, int64_t /*plane*/) { return splat_int(*word); }
-  static RB_INLINE I32 weights(const int32_t* words) { return load_int(words); }
+  static RB_INLINE I32 inputs(const int32_t* word, int64_t /*plane*/) { return splat_word(word); }
+  static RB_INLINE I32 weights(const int32_t* words) { return pinned(load_int(words)); }
 };
 
 #if defined(RB_AVX2) || defined(RB_AVX512)
@@ -33,9 +47,9 @@ struct FullDot : ByteDot {
   static constexpr int kTileRows = kLanes == 16 ? 4 : 3;
   static RB_INLINE I32 add(I32 sum, I32 weights, I32 inputs) {
 #if defined(RB_AVX512)
-    return {_mm512_dpbusd_epi32(sum.raw, weights.raw, inputs.raw)};
+    return pinned({_mm512_dpbusd_epi32(sum.raw, weights.raw, inputs.raw)});
 #else
-    return {_mm256_dpbusd_avx_epi32(sum.raw, weights.raw, inputs.raw)};
+    return pinned({_mm256_dpbusd_avx_epi32(sum.raw, weights.raw, inputs.raw)});
 #endif
   }
 };
@@ -48,7 +62,7 @@ struct ReducedDot : ByteDot {
   // Two products share a saturating 16-bit sum here, and 255 * 128 just fits.
   static RB_INLINE I32 add(I32 sum, I32 weights, I32 inputs) {
     const auto pairs = RB_X86(maddubs_epi16)(weights.raw, inputs.raw);
-    return sum + I32{RB_X86(madd_epi16)(pairs, RB_X86(set1_epi16)(1))};
+    return pinned(sum + I32{RB_X86(madd_epi16)(pairs, RB_X86(set1_epi16)(1))});
   }
 };
 
@@ -60,15 +74,15 @@ struct FullDot {
     I32 even, odd;
   };
   static RB_INLINE Inputs inputs(const int32_t* word, int64_t plane) {
-    return {splat_int(word[0]), splat_int(word[plane])};
+    return {splat_word(word), splat_word(word + plane)};
   }
   static RB_INLINE Inputs weights(const int32_t* words) {
-    const I32 bytes = load_int(words);
+    const I32 bytes = pinned(load_int(words));
     return {bytes & splat_int(0x00ff00ff), {RB_X86(srli_epi16)(bytes.raw, 8)}};
   }
   static RB_INLINE I32 add(I32 sum, Inputs weights, Inputs inputs) {
-    return sum + I32{RB_X86(madd_epi16)(weights.even.raw, inputs.even.raw)} +
-           I32{RB_X86(madd_epi16)(weights.odd.raw, inputs.odd.raw)};
+    sum = pinned(sum + I32{RB_X86(madd_epi16)(weights.even.raw, inputs.even.raw)});
+    return pinned(sum + I32{RB_X86(madd_epi16)(weights.odd.raw, inputs.odd.raw)});
   }
 };
 

@@ -111,7 +111,7 @@ void quantize(const float* rows, int64_t stride, int64_t count, int64_t depth, v
     const int64_t code_sum = fold_lanes<int32_t>(steps, [](int32_t a, int32_t b) { return a + b; }) +
                              4 * code_words(depth) * grid.zero;
     write_unaligned(header + offsetof(CodedRow, step) / 4, grid.step);
-    write_unaligned(header + offsetof(CodedRow, zero) / 4, static_cast<float>(grid.zero));
+    write_unaligned(header + offsetof(CodedRow, shift) / 4, static_cast<float>(-grid.zero));
     header[offsetof(CodedRow, start) / 4] = static_cast<int32_t>(-kWeightOffset * code_sum);
   }
 }
@@ -129,8 +129,8 @@ struct Coded : Dot {
   static RB_INLINE F32 finish(I32 sum, const int32_t* row, const MatrixView& matrix, int64_t column,
                               F32 base) {
     const F32 step = splat(read_unaligned<float>(row + offsetof(CodedRow, step) / 4));
-    const F32 zero = splat(read_unaligned<float>(row + offsetof(CodedRow, zero) / 4));
-    const F32 centred = to_float(sum) - zero * load(matrix.sums + column);
+    const F32 shift = splat(read_unaligned<float>(row + offsetof(CodedRow, shift) / 4));
+    const F32 centred = fma(shift, load(matrix.sums + column), to_float(sum));
     return fma(centred * load(matrix.scales + column), step, base);
   }
 };

@@ -24,10 +24,10 @@ struct MatrixView {
 // words with no shuffle.
 RB_INLINE constexpr int64_t code_words(int64_t depth) { return (depth + 3) / 4; }
 
-// A quantized row of activations, each standing for (code - zero) * step. Its words follow it.
+// A quantized row of activations, each standing for (code + shift) * step. Its words follow it.
 struct CodedRow {
   float step;
-  float zero;
+  float shift;
   int32_t start;  // of every sum: it cancels the offset that made the weights unsigned
   int32_t unused[kMaxLanes - 3];
 };
@@ -68,8 +68,8 @@ struct LstmFloatKernels {
   // Decodes a row. If a value is NaN or past `limit`, gives zeros and false.
   bool (*read_row)(const TableView& table, int64_t row, float limit, float* out);
   void (*multiply)(const Product& product);
-  // `gates` holds torch's four, each of `units`, a multiple of lanes.
-  void (*update_cell)(const float* gates, int64_t units, float* c, float* h);
+  // `gates` holds torch's four, each of `units`, a multiple of lanes, and is overwritten.
+  void (*update_cell)(float* gates, int64_t units, float* c, float* h);
 };
 
 }  // namespace rb

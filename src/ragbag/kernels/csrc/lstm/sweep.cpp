@@ -12,8 +12,8 @@ namespace {
 // Steps are taken in chunks of this many rows. A chunk's inputs go through one product, which reads the
 // input weights once, and its gates are still in cache when each step adds its recurrent part.
 constexpr int64_t kChunkRows = kMaxGroup;
-// Below this many multiplies, handing half of a product to another thread costs more than it saves.
-constexpr int64_t kMultipliesPerThread = 1 << 17;
+// With less of a matrix than this, a thread saves less than it costs to pass rows between cores.
+constexpr int64_t kWeightBytesPerThread = 1 << 18;
 
 // Each thread keeps its largest block, because fresh pages cost more than a short sequence.
 float* thread_scratch(int64_t words) {
@@ -177,7 +177,7 @@ class Sweeper {
 
   void multiply(const MatrixView& matrix, Rows rows, int64_t count, Rows base, Rows out, bool backward) {
     auto kernel = network_.floats->multiply;
-    int64_t work = count * matrix.depth * matrix.panels * kPanelVectors * network_.floats->lanes;
+    const int64_t weights = matrix.depth * matrix.panels * kPanelVectors * network_.floats->lanes;
     if (network_.int8) {
       network_.int8->quantize(rows.data, rows.stride, count, matrix.depth, coded_.data);
       rows = {coded_.data, coded_row_words(matrix.depth)};
@@ -185,7 +185,8 @@ class Sweeper {
     }
     const Product whole{matrix,   rows.data,  rows.stride, count,         base.data, base.stride,
                         out.data, out.stride, 0,           matrix.panels, backward};
-    const int64_t shares = std::min<int64_t>(sweep_.threads, work / kMultipliesPerThread);
+    const int64_t shares =
+        std::min<int64_t>(sweep_.threads, weights * (network_.int8 ? 1 : 4) / kWeightBytesPerThread);
     if (shares < 2) return kernel(whole);
     parallel_for(shares, sweep_.threads, [&](int64_t share) {
       Product part = whole;

@@ -21,8 +21,7 @@ RB_INLINE void multiply_tile(const Product& product, int64_t panel, int64_t firs
     RB_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Dot::start(rows[r]);
   }
   const int32_t* packed = matrix.words + panel * words * kPanelColumns;
-  int64_t word = 0;
-  do {
+  const auto add_word = [&](int64_t word) __attribute__((always_inline)) {
     typename Dot::Inputs inputs[kRows];
     RB_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = Dot::inputs(rows[r] + word, matrix.depth);
     RB_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -30,14 +29,23 @@ RB_INLINE void multiply_tile(const Product& product, int64_t panel, int64_t firs
       RB_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = Dot::add(sums[r][v], weights, inputs[r]);
     }
     packed += kPanelColumns;
-  } while (++word < words);
+  };
+  int64_t word = 0;
+  // A lone row does so little for each word that the loop's own instructions count.
+  for (; kRows == 1 && word + 4 <= words; word += 4) {
+    RB_UNROLL for (int i = 0; i < 4; ++i) add_word(word + i);
+  }
+  for (; word < words; ++word) add_word(word);
+  const int64_t column = panel * kPanelColumns;
   RB_UNROLL for (int r = 0; r < kRows; ++r) {
-    const float* base = product.base + (first_row + r) * product.base_stride;
-    float* out = product.out + (first_row + r) * product.out_stride;
+    const float* base = product.base + (first_row + r) * product.base_stride + column;
+    float* out = product.out + (first_row + r) * product.out_stride + column;
+    // All loads come first, since the compiler must repeat them after a store.
+    F32 results[kPanelVectors];
     RB_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      const int64_t column = panel * kPanelColumns + v * kLanes;
-      store(out + column, Dot::finish(sums[r][v], rows[r], matrix, column, load(base + column)));
+      results[v] = Dot::finish(sums[r][v], rows[r], matrix, column + v * kLanes, load(base + v * kLanes));
     }
+    RB_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(out + v * kLanes, results[v]);
   }
 }
 
