@@ -95,6 +95,9 @@ def trained_once(path: Path, train: Callable[[MovieLens], torch.nn.Module]) -> P
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}.tmp")
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # so that the result does not depend on the number of cores
         torch.save(train(load().without_last()).state_dict(), unfinished)
+        torch.set_num_threads(threads)
         unfinished.replace(path)
     return path

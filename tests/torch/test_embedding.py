@@ -38,6 +38,7 @@ def test_bags_keep_mode_padding_and_offsets(mode, padding_idx, include_last_offs
     )
     assert_same(bag, IDS, torch.cat([STARTS, torch.tensor([8])]) if include_last_offset else STARTS)
     assert_same(bag, IDS.reshape(2, 4).T)
+    assert_same(bag, IDS.int(), torch.tensor([0, 2, 8], dtype=torch.int32))
     assert_same(bag, IDS[:0], torch.tensor([0, 0]))
 
 
@@ -86,6 +87,11 @@ def test_results_have_the_float_type_of_the_module(float_type):
 def test_a_bad_call_is_refused(args, message):
     with pytest.raises(InvalidRequest, match=message):
         quantize(nn.EmbeddingBag(10, 5))(*args)
+
+
+def test_ids_after_the_last_offset_are_refused():
+    with pytest.raises(InvalidRequest, match="left over"):
+        quantize(nn.EmbeddingBag(10, 5, include_last_offset=True))(IDS, STARTS)
 
 
 def test_weight_reads_as_the_decoded_table_and_cannot_be_written():

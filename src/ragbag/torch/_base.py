@@ -56,7 +56,7 @@ class QuantizedModule(nn.Module, Generic[_Kernel]):
         raise NotImplementedError
 
     def _kernel(self) -> _Kernel:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if torch._C._is_tracing():
             raise self._refusal("a trace would record its result as a constant. Trace the original module.")
         if self._running is None:
             self._running = self._build()
@@ -73,7 +73,9 @@ class QuantizedModule(nn.Module, Generic[_Kernel]):
         return buffer.numpy()
 
     def _result(self, array: NDArray[Any], inputs: Sequence[torch.Tensor | None] = ()) -> torch.Tensor:
-        result = torch.from_numpy(array).to(self._like.dtype)
+        result, like = torch.from_numpy(array), self._buffers["_like"]
+        if like is not None and like.dtype is not torch.float32:
+            result = result.to(like.dtype)
         tracked = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
         if tracked and torch.is_grad_enabled():
             result = _NoGradient.apply(self._name, result, *tracked)  # type: ignore[no-untyped-call]

@@ -1,16 +1,18 @@
 """Drop-in `nn.Embedding` and `nn.EmbeddingBag`."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from ragbag.core.arrays import as_floats, as_int_array, as_ints
+from ragbag.core.arrays import Ints, as_floats, as_int_array
 from ragbag.core.description import Feature
 from ragbag.core.errors import InvalidRequest
-from ragbag.core.ragged import KeyedRagged
+from ragbag.core.ragged import KeyedRagged, Ragged
+from ragbag.core.requests import LookupRequest
+from ragbag.core.results import LookupResult
 from ragbag.kernels.table import PackedTable
 from ragbag.runtime.model import Model
 from ragbag.runtime.parts import ModelParts, RunOptions
@@ -36,6 +38,9 @@ class _QuantizedTable(QuantizedModule[Model]):
     def _feature(self) -> Feature:
         raise NotImplementedError
 
+    def _lookup(self, request: LookupRequest) -> LookupResult:
+        return cast(LookupResult, self._kernel()._execute(request))
+
     def _table(self) -> PackedTable:
         return PackedTable(self._stored("rows"), self._format, self.embedding_dim)
 
@@ -51,8 +56,9 @@ class QuantizedEmbedding(_QuantizedTable):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.is_nested:
             raise self._refusal("nested tensors are not supported. Pass their values().")
-        ids = as_int_array(input, "ids").reshape(-1)
-        rows = self._kernel().lookup(KeyedRagged([self._name], ids, lengths=[len(ids)]))[self._name]
+        ids = _flat_ids(input)
+        bags = KeyedRagged((self._name,), ids, lengths=np.array((len(ids),)))
+        rows = self._lookup(LookupRequest(bags))[self._name]
         return self._result(rows.reshape(*input.shape, self.embedding_dim))
 
     def _feature(self) -> Feature:
@@ -79,33 +85,39 @@ class QuantizedEmbeddingBag(_QuantizedTable):
             )
         if weights is not None and self.mode != "sum":
             raise self._refusal(f'per_sample_weights needs mode="sum", as in torch, not "{self.mode}".')
-        bounds = self._bounds(input, offsets)
         if input.is_nested:
-            input, weights = input.values(), None if weights is None else weights.values()
-        bags = KeyedRagged(
-            [self._name],
-            as_int_array(input, "ids").reshape(-1),
-            offsets=bounds,
-            weights=None if weights is None else as_floats(weights, "per_sample_weights").reshape(-1),
-        )
-        return self._result(self._kernel().lookup(bags, pooling=self.mode).matrix, [per_sample_weights])
-
-    def _bounds(self, input: Any, offsets: torch.Tensor | None) -> Any:
-        """The batch + 1 boundaries of the bags."""
-        if input.dim() == 2 and offsets is None:
-            if not input.is_nested:
-                return np.arange(len(input) + 1) * input.shape[1]
-            if input.layout == torch.jagged and input.lengths() is None:
-                return input.offsets()
-            raise self._refusal("a nested input must be jagged and contiguous.")
-        if input.dim() != 1 or offsets is None:
+            if offsets is not None or input.dim() != 2 or input.layout != torch.jagged:
+                raise self._refusal("a nested input must be 2-D and jagged, and come without offsets.")
+            jagged: Any = input.contiguous()
+            ids, lengths = _flat_ids(jagged.values()), np.diff(jagged.offsets().numpy())
+            weights = None if weights is None else weights.contiguous().values()
+        elif input.dim() == 2 and offsets is None:
+            ids, lengths = _flat_ids(input), np.full(len(input), input.shape[1])
+        elif input.dim() == 1 and offsets is not None and offsets.dim() == 1:
+            ids = _flat_ids(input)
+            lengths = self._lengths(_flat_ids(offsets), ids)
+        else:
             raise self._refusal("give a 1-D input with offsets, or a 2-D input without.")
-        starts = as_ints(offsets, "offsets")
-        return starts if self.include_last_offset else np.append(starts, len(input))
+        factors = None if weights is None else as_floats(weights, "per_sample_weights").reshape(-1)
+        request = LookupRequest(KeyedRagged((self._name,), ids, lengths=lengths, weights=factors), self.mode)
+        return self._result(self._lookup(request).matrix, (per_sample_weights,))
+
+    def _lengths(self, offsets: Ints, ids: Ints) -> Ints:
+        bounds = offsets if self.include_last_offset else np.concatenate((offsets, (len(ids),)))
+        lengths = bounds[1:] - bounds[:-1]
+        if len(bounds) and bounds[0] == 0 and bounds[-1] == len(ids) and not np.count_nonzero(lengths < 0):
+            return lengths
+        return Ragged(ids, offsets=bounds).lengths  # slower, and names the fault
 
     def _feature(self) -> Feature:
         padding = None if self.padding_idx is None else self.padding_idx % self.num_embeddings
         return Feature(self._name, pooling=self.mode, padding_id=padding)
+
+
+def _flat_ids(tensor: torch.Tensor) -> Ints:
+    if type(tensor) is torch.Tensor and tensor.dtype is torch.int64 and tensor.is_cpu:
+        return tensor.numpy().ravel()  # the usual case; a small call is mostly overhead
+    return as_int_array(tensor, "ids and offsets").ravel()
 
 
 class _DecodedOnUse(torch.Tensor):

@@ -19,7 +19,8 @@ PIECE_VALUES = 1 << 18
 
 
 def read_pieces(name: str, table: SourceTable) -> Iterator[tuple[int, Floats]]:
-    step = max(1, PIECE_VALUES // table.dim)
+    # A narrow row still takes a score for each neighbour query.
+    step = max(1, PIECE_VALUES // max(table.dim, 16))
     for start in range(0, table.rows, step):
         piece = plain(table.read(start, min(start + step, table.rows)))
         if not np.isfinite(piece).all():
