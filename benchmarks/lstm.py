@@ -14,7 +14,6 @@ import onnxruntime
 import torch
 from harness import cpu_name, interleave, print_markdown, verdict
 from lstm_peers import OnnxPeer, TorchPeer
-from onnxruntime.quantization import QuantType
 from torch import nn
 
 import ragbag
@@ -81,8 +80,8 @@ def speed() -> bool:
         peers = {
             "torch fp32": TorchPeer(lstm, int8=False),
             "torch int8": TorchPeer(lstm, int8=True),
-            "ORT fp32": OnnxPeer(lstm),
-            "ORT int8": OnnxPeer(lstm, QuantType.QInt8, reduce_range=reduce_range),
+            "ORT fp32": OnnxPeer(lstm, int8=False),
+            "ORT int8": OnnxPeer(lstm, int8=True, reduce_range=reduce_range),
         }
         models = {
             "ragbag": load(lstm),
@@ -137,24 +136,27 @@ def accuracy() -> bool:
     rows, ratios = [], []
     for label, lstm, sequences in (*synthetic_cases(), *movielens_cases()):
         wanted = TorchPeer(lstm, int8=False).outputs(sequences)
-        got = {"torch int8": TorchPeer(lstm, int8=True).outputs(sequences)}
-        for name, reduce_range in (("reduced", True), ("full", False)):
-            state = load(lstm, reduce_range=reduce_range).encode("rnn", sequences, return_sequences=True)
-            got[f"ragbag {name}"] = state.output
-            for kind, weights in (("s8", QuantType.QInt8), ("u8", QuantType.QUInt8)):
-                got[f"ORT {kind} {name}"] = OnnxPeer(lstm, weights, reduce_range=reduce_range).outputs(
-                    sequences
-                )
+        onnx_int8 = partial(OnnxPeer, lstm, int8=True)
+        got = {
+            "torch int8": TorchPeer(lstm, int8=True).outputs(sequences),
+            "ORT reduced": onnx_int8(reduce_range=True).outputs(sequences),
+            "ORT full": onnx_int8().outputs(sequences),
+            "ORT full, unsigned": onnx_int8(unsigned=True).outputs(sequences),
+        }
+        for name, reduce_range in (("ragbag reduced", True), ("ragbag full", False)):
+            model = load(lstm, reduce_range=reduce_range)
+            got[name] = model.encode("rnn", sequences, return_sequences=True).output
         errors = {
             name: np.linalg.norm(steps - wanted) / np.linalg.norm(wanted) for name, steps in got.items()
         }
         rows.append([label, *(f"{error:.2%}" for error in errors.values())])
+        reduced, full = errors["ragbag reduced"], errors["ragbag full"]
         ratios.append(
             [
-                errors[f"ragbag {r}"] / min(errors[f"ORT s8 {r}"], errors[f"ORT u8 {r}"])
-                for r in ("reduced", "full")
+                reduced / errors["ORT reduced"],
+                full / min(errors["ORT full"], errors["ORT full, unsigned"]),
+                max(reduced, full) / errors["torch int8"],
             ]
-            + [max(errors["ragbag reduced"], errors["ragbag full"]) / errors["torch int8"]]
         )
     print("\nRelative L2 error of every step's output against torch fp32\n")
     print_markdown(["input, hidden, steps, batch", *errors], rows)

@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 import torch
 from onnx import helper, numpy_helper
-from onnxruntime.quantization import QuantType, quantize_dynamic
+from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence, pad_sequence
 
@@ -37,13 +37,13 @@ class TorchPeer:
 
 
 class OnnxPeer:
-    """`weights` is None for fp32, or the type of per-channel int8 weights.
+    """`int8` is ONNX Runtime's per-channel quantization, which saturates at full range without VNNI.
 
-    Without VNNI, only QUInt8 is exact at full range; QInt8 saturates.
+    `unsigned` moves the same codes to uint8, for which it has a slower kernel that is exact on every CPU.
     """
 
     def __init__(
-        self, lstm: nn.LSTM, weights: QuantType | None = None, *, reduce_range: bool = False
+        self, lstm: nn.LSTM, *, int8: bool, reduce_range: bool = False, unsigned: bool = False
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -51,10 +51,12 @@ class OnnxPeer:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "lstm.onnx")
             onnx.save(_onnx_model(lstm), path)
-            if weights is not None:
+            if int8:
                 logging.disable(logging.WARNING)  # advice to preprocess a graph of one node
-                quantize_dynamic(path, path, per_channel=True, reduce_range=reduce_range, weight_type=weights)
+                quantize_dynamic(path, path, per_channel=True, reduce_range=reduce_range)
                 assert [node.op_type for node in onnx.load(path).graph.node] == ["DynamicQuantizeLSTM"]
+            if unsigned:
+                _make_unsigned(path)
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def call(self, sequences: Sequence[np.ndarray], wanted: Sequence[str] = ("h", "c")) -> Callable[[], list]:
@@ -64,6 +66,15 @@ class OnnxPeer:
 
     def outputs(self, sequences: Sequence[np.ndarray]) -> np.ndarray:
         return _unpad(self.call(sequences, ["y"])()[0][:, 0], sequences)
+
+
+def _make_unsigned(path: Path) -> None:
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.INT8:  # the codes and their zero points
+            shifted = numpy_helper.to_array(tensor).astype(np.int16) + 128
+            tensor.CopyFrom(numpy_helper.from_array(shifted.astype(np.uint8), tensor.name))
+    onnx.save(model, path)
 
 
 def _unpad(padded: np.ndarray, sequences: Sequence[np.ndarray]) -> np.ndarray:

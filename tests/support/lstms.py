@@ -63,3 +63,16 @@ def _step(arrays, suffix, x, h, c):
 def relative_error(got, wanted):
     wanted = np.asarray(wanted, np.float64)
     return np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), 1e-300)
+
+
+def assert_same_bits(got, wanted):
+    """Compares two of (h, c, output), or two States."""
+    got, wanted = ((x.h, x.c, x.output) if hasattr(x, "h") else x for x in (got, wanted))
+    for ours, theirs in zip(got, wanted, strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            np.testing.assert_array_equal(ours.view(np.uint32), theirs.view(np.uint32), strict=True)
+
+
+def named(prefix, arrays):
+    return {f"{prefix}.{key}": array for key, array in arrays.items()}
