@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -35,6 +36,13 @@ def path(tmp_path):
     return save(tmp_path / "T.ragbag", {"T": T}, dtype="fp32")
 
 
+@pytest.fixture
+def scratch():
+    """Short enough a path for Ray's sockets."""
+    with tempfile.TemporaryDirectory(prefix="", dir="/tmp") as folder:
+        yield folder
+
+
 @pytest.fixture(scope="module")
 def cluster():
     with RayCluster() as cluster:
@@ -42,7 +50,9 @@ def cluster():
 
 
 def serve(cluster, path, *flags):
-    return ServerProcess(path, "--shards", 2, "--ray-address", cluster.address, *flags, env=cluster.environment)
+    return ServerProcess(
+        path, "--shards", 2, "--ray-address", cluster.address, *flags, env=cluster.environment
+    )
 
 
 def wait_until_gone(pids):
@@ -137,30 +147,35 @@ def test_with_a_replica_killing_a_shard_or_its_node_fails_no_request(cluster, pa
 
 
 @needs_ray
-def test_a_local_ray_serves_a_checkpoint_and_leaves_nothing_behind(tmp_path):
+def test_a_local_ray_serves_a_checkpoint_and_leaves_nothing_behind(tmp_path, scratch):
     np.save(checkpoint := tmp_path / "T.npy", T)
-    with ServerProcess(checkpoint, "--shards", 2, "--dtype", "fp16", "--pooling", "max") as server:
+    with ServerProcess(
+        checkpoint, "--shards", 2, "--dtype", "fp16", "--pooling", "max", env={"TMPDIR": scratch}
+    ) as server:
         with server.client() as client:
             assert client.describe() == ragbag.load(checkpoint, dtype="fp16", pooling="max").describe()
             assert client.lookup(BOTH)["T"].tolist() == [[4, 40]]
         family = descendants(server.pid)
         assert pids_of(server) < family
-        with open(f"/proc/{min(pids_of(server))}/environ", "rb") as environment:
-            pass
+        assert len(os.listdir(scratch)) == 2  # Ray's folder, and the converted bundle's
         assert server.stop() == 0
     wait_until_gone(family)
+    assert not os.listdir(scratch)
 
 
 @needs_ray
-def test_a_local_ray_stays_on_loopback_and_ends_with_a_killed_command(path, tmp_path):
+def test_a_local_ray_stays_on_loopback_and_ends_with_a_killed_command(path, tmp_path, scratch):
     """Runs in a network namespace of its own, where a stray connection is seen but goes nowhere."""
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     traced = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-o", trace := tmp_path / "trace"]
     traced += ["-e", "trace=connect,bind,sendto,sendmsg,sendmmsg"]
-    if not shutil.which("unshare") or subprocess.run([*isolated, *traced, "true"], capture_output=True).returncode:
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*isolated, *traced, "true"], capture_output=True).returncode
+    ):
         pytest.skip("needs unshare, ip and strace, and the right to use them")
     command = [*isolated, *traced, sys.executable, "-m", "ragbag", "serve"]
-    with ServerProcess(path, "--shards", 1, command=command) as server:
+    with ServerProcess(path, "--shards", 1, command=command, env={"TMPDIR": scratch}) as server:
         family = descendants(server.pid)
         os.kill(int(server.wait_for(r"INFO \[(\d+)\]")[1]), signal.SIGKILL)
         wait_until_gone(family)
@@ -190,7 +205,9 @@ def test_bad_flags_are_refused_before_ray_starts(path, flags, message):
 def test_an_address_with_no_ray_is_refused_at_once(path):
     with reserve_port("127.0.0.1", 0) as closed:
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert_refused(run_command("serve", path, "--port", 0, "--shards", 2, "--ray-address", address), "no Ray answers")
+        assert_refused(
+            run_command("serve", path, "--port", 0, "--shards", 2, "--ray-address", address), "no Ray answers"
+        )
 
 
 def test_a_missing_ray_names_the_extra(path, monkeypatch):

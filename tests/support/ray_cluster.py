@@ -17,11 +17,11 @@ class RayCluster(ExitStack):
     def __init__(self):
         super().__init__()
         scratch = self.enter_context(scratch_folder())
-        self.environment = loopback_environment(Path(scratch))
+        self.environment = loopback_environment(Path(scratch)) | {"RAY_TMPDIR": scratch}
         self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         self._owner = self.enter_context(
             subprocess.Popen(
-                [sys.executable, "-P", __file__, scratch],
+                [sys.executable, "-P", __file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | self.environment,
@@ -67,16 +67,20 @@ def descendants(pid):
     return family - {pid}
 
 
-def _own_cluster(scratch):
+def _own_cluster():
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "memory": 4 << 30}
     node["object_store_memory"] = OBJECT_STORE_BYTES
     # Ray takes about half a minute to give up on a node by default.
-    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 3}
+    quick = {
+        "health_check_initial_delay_ms": 0,
+        "health_check_period_ms": 500,
+        "health_check_failure_threshold": 3,
+    }
     cluster = Cluster()
     try:
-        cluster.add_node(**node, include_dashboard=False, temp_dir=scratch, _system_config=quick)
+        cluster.add_node(**node, include_dashboard=False, _system_config=quick)
         second = cluster.add_node(**node)
         print("answer", cluster.address, second.node_id, flush=True)
         for _ in sys.stdin:
@@ -87,4 +91,4 @@ def _own_cluster(scratch):
 
 
 if __name__ == "__main__":
-    _own_cluster(sys.argv[1])
+    _own_cluster()
