@@ -1,7 +1,7 @@
 """The table quantizers against torch's, on one thread: speed at int8, and error and speed at int4.
 
-Usage: python benchmarks/quantize.py [--rows N]. It downloads one model through huggingface_hub, and trains the
-MovieLens demo model if that is missing.
+Usage: python benchmarks/quantize.py [--rows N]. It downloads one model through huggingface_hub, and trains
+the MovieLens demo model if that is missing.
 """
 
 import argparse
