@@ -1,0 +1,123 @@
+"""kernels.gather against torch.gather, and group_index_select against a loop of torch.index_select.
+
+Usage: python benchmarks/gather.py [--threads 1 2]. Both sides take tensors and allocate their results.
+"""
+
+import argparse
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from harness import cpu_name, interleave, print_markdown, verdict
+
+from ragbag.kernels import gather, group_index_add, group_index_select
+from ragbag.kernels.cpu import active_isa
+from ragbag.kernels.gathering import gather_and_name
+
+WIDTHS = (4, 8, 16, 32, 64, 128, 256)
+ROWS = (100, 1_000, 10_000, 100_000)
+
+
+def gather_cases() -> Iterator[tuple[tuple[int, ...], tuple[int, ...], str]]:
+    for shape, picked in [((32, 196, 1024), (32, 49, 1024)), ((32, 196, 512), (32, 196, 512))]:
+        for kind in ("expanded", "written out", "random"):
+            yield shape, picked, kind
+    yield (32, 196), (32, 196), "random"
+    for choices in (2, 4, 8, 16):
+        yield (256, choices), (256, 256), "random"
+
+
+def make_index(shape: tuple[int, ...], picked: tuple[int, ...], kind: str) -> torch.Tensor:
+    if kind == "random":
+        return torch.randint(shape[1], picked)
+    index = torch.randint(shape[1], (*picked[:2], 1)).expand(picked)
+    return index if kind == "expanded" else index.contiguous()
+
+
+def on_each(operator: Callable[..., object], inputs: list[tuple[object, ...]]) -> Callable[[], object]:
+    turns = itertools.cycle(inputs)
+    return lambda: operator(*next(turns))
+
+
+def report_gather(threads: int) -> list[bool]:
+    lines, expanded, others, regrets = [], [], [], []
+    for shape, picked, kind in gather_cases():
+        x = torch.randn(shape)
+        inputs = [(x, 1, make_index(shape, picked, kind)) for _ in range(3)]
+        names = ["auto", "sparse", *["dense"] * (x.ndim == 2), *["rows"] * (kind != "random")]
+        operators = {name: partial(gather, algorithm=name, threads=threads) for name in names}
+        for operator in operators.values():
+            assert torch.equal(operator(*inputs[0]), torch.gather(*inputs[0]))
+        operators["torch"] = partial(torch.gather)
+        seconds = interleave({name: on_each(f, inputs) for name, f in operators.items()}, turn_seconds=0.015)
+        ratio = seconds["torch"] / seconds["auto"]
+        (expanded if kind == "expanded" else others).append(ratio)
+        regrets.append(seconds["auto"] / min(seconds[name] for name in names[1:]))
+        times = [
+            f"{seconds[n] * 1e6:,.1f}" if n in seconds else ""
+            for n in ("sparse", "dense", "rows", "auto", "torch")
+        ]
+        lines.append(
+            (list(shape), list(picked), kind, gather_and_name(*inputs[0])[1], *times, f"{ratio:.1f}×")
+        )
+    print_markdown(
+        ("x", "index", "kind", "auto takes", "sparse", "dense", "rows", "auto", "torch", "ratio"), lines
+    )
+    return [
+        verdict("gather with an expanded index, lowest ratio", min(expanded), at_least=3.0),
+        verdict("gather otherwise, lowest ratio", min(others), at_least=1.0),
+        verdict("auto's time over the best algorithm's, highest", max(regrets), at_most=1.15),
+    ]
+
+
+def select_loop(arrays: list[torch.Tensor], indices: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.index_select(array, 0, index) for array, index in zip(arrays, indices, strict=True)]
+
+
+def add_loop(*groups: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [torch.index_add(array, 0, index, update) for array, index, update in zip(*groups, strict=True)]
+
+
+def compare_group(
+    ours: Callable[..., list], theirs: Callable[..., list], inputs: list
+) -> tuple[float, list[str]]:
+    assert all(map(torch.equal, ours(*inputs[0]), theirs(*inputs[0])))
+    seconds = interleave({"ours": on_each(ours, inputs), "theirs": on_each(theirs, inputs)})
+    ratio = seconds["theirs"] / seconds["ours"]
+    return ratio, [f"{seconds['ours'] * 1e6:,.0f}", f"{seconds['theirs'] * 1e6:,.0f}", f"{ratio:.1f}×"]
+
+
+def report_groups(threads: int) -> bool:
+    arrays = [torch.randn(ROWS[i % len(ROWS)], WIDTHS[i % len(WIDTHS)]) for i in range(100)]
+    lines, ratios = [], []
+    for count in (16, 128, 1024):
+        inputs = [(arrays, [torch.randint(len(a), (count,)) for a in arrays]) for _ in range(64)]
+        ratio, cells = compare_group(partial(group_index_select, threads=threads), select_loop, inputs)
+        ratios.append(ratio)
+        lines.append(("group_index_select", count, *cells))
+    # Each result is a copy of its array, so with large arrays both sides would only time that copy.
+    small = [array[:256] for array in arrays]
+    indices = [torch.randint(len(a), (1024,)) for a in small]
+    inputs = [(small, indices, select_loop(small, indices))]
+    _, cells = compare_group(partial(group_index_add, threads=threads), add_loop, inputs)
+    lines.append(("group_index_add", 1024, *cells))
+    print_markdown(("100 arrays", "ids an array", "ragbag", "torch loop", "ratio"), lines)
+    return verdict("group_index_select, lowest ratio", min(ratios), at_least=2.0)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    held = []
+    for threads in parser.parse_args().threads:
+        torch.manual_seed(0)
+        torch.set_num_threads(threads)
+        print(f"{cpu_name()}, {active_isa()}, torch {torch.__version__}, threads: {threads}; times in µs")
+        held += [*report_gather(threads), report_groups(threads)]
+    return 0 if all(held) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
