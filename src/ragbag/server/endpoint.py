@@ -78,12 +78,13 @@ class Endpoint:
 
 
 def _options(settings: Settings, shares_port: bool) -> list[tuple[str, int]]:
+    backlog = max(settings.max_queue, 32)  # a tiny queue must still let health checks through
     return [
         ("grpc.so_reuseport", shares_port),
         ("grpc.max_receive_message_length", settings.limits.max_message_size),
         # When the loop is saturated, calls wait in gRPC's core, where the queue's limit cannot see them.
-        ("grpc.server.max_pending_requests", max(settings.max_queue, 256)),
-        ("grpc.server.max_pending_requests_hard_limit", max(settings.max_queue, 256)),
+        ("grpc.server.max_pending_requests", backlog),
+        ("grpc.server.max_pending_requests_hard_limit", backlog),
         # Lets clients probe a connection, as ours do, without being sent away for it.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 1000),

@@ -75,9 +75,9 @@ def run_server(
     with ExitStack() as stack:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.signal(number, lambda number, _: events.put(number)))
-        tune_process()
         host = start_host(settings)
         stack.callback(host.stop)
+        tune_process()
         metrics = Metrics(settings.name, host)
         if settings.metrics_port is not None:
             address = stack.enter_context(metrics.served(settings.host, settings.metrics_port))

@@ -12,5 +12,5 @@ def start_logging(level: str | int) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(formatter)
     logger = logging.getLogger("ragbag")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
     logger.setLevel(level.upper() if isinstance(level, str) else level)

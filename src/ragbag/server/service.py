@@ -18,7 +18,7 @@ from ragbag.core.results import Result
 from ragbag.runtime.batcher import Batcher, Ticket
 from ragbag.server import counters
 from ragbag.server.settings import Settings
-from ragbag.server.skipped import count_skipped
+from ragbag.server.skipped import SkipCounter
 from ragbag.wire.errors import RevisionMismatch
 from ragbag.wire.limits import past_limit
 from ragbag.wire.methods import METHOD_OF_REQUEST
@@ -42,6 +42,7 @@ class Service:
         self.limits = settings.limits
         self.draining = False
         self._counts = counts
+        self._skips = SkipCounter()
         self._engine: Engine | None = None
         self.queued = self._queued_bytes = 0
         self._loop = asyncio.get_running_loop()
@@ -179,7 +180,7 @@ class Service:
                 counters.LATENCY[call.method].observe(counts, now - call.queued_at)
                 request = call.job.request
                 if type(request) is LookupRequest and request.skip_out_of_range:
-                    counts[counters.SKIPPED_IDS] += count_skipped(request, call.engine.description)
+                    counts[counters.SKIPPED_IDS] += self._skips.count(request.bags, call.engine.description)
             counts[counters.REQUESTS[call.method][status]] += 1
             counters.QUEUE_TIME.observe(counts, (call.started_at or now) - call.queued_at)
             call.on_done(call)
