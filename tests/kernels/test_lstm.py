@@ -17,14 +17,18 @@ TOLERANCE = {"fp32": 2e-6, "full": 0.01, "reduced": 0.015}
 each_mode = pytest.mark.parametrize("mode", MODES)
 
 
-def assert_right(arrays, mode, vectors, lengths, initial=None, slack=1):
-    """The reference gets the dequantized weights, so only the kernel's error is left."""
+def assert_right(arrays, mode, vectors, lengths, initial=None, floor=0):
+    """The reference gets the dequantized weights, so only the kernel's error is left.
+
+    Results are judged as if their values were at least `floor` in size, since a few may all be near zero.
+    """
     sequences = Sequences(np.array(lengths, np.int64), vectors, None, initial, True)
     got = packed(arrays, mode).encode(sequences, 1)
     exact = dequantize_lstm(quantize_lstm(arrays, MODES[mode][0], name="rnn"))
     for ours, wanted in zip(got, reference(exact, vectors, lengths, initial), strict=True):
         assert ours.shape == wanted.shape
-        assert relative_error(ours, wanted) <= TOLERANCE[mode] * slack
+        size = max(np.linalg.norm(wanted), floor * np.sqrt(wanted.size))
+        assert np.linalg.norm(ours - wanted) <= TOLERANCE[mode] * size
 
 
 @each_mode
@@ -41,11 +45,12 @@ def test_every_kind_of_lstm_matches_the_reference(
     isa, mode, sizes, layers, bidirectional, projection, bias, continued, lengths
 ):
     arrays = lstm_arrays(*sizes, layers=layers, bidirectional=bidirectional, projection=projection, bias=bias)
+    arrays = {key: array * min(1, (sizes[1] / array.shape[-1]) ** 0.5) for key, array in arrays.items()}
     lengths = [*lengths, 4, 2]
     shape = layers * (1 + bidirectional), len(lengths)
     initial = uniform(2, (*shape, projection or sizes[1])), uniform(3, (*shape, sizes[1]))
     vectors = uniform(1, (sum(lengths), sizes[0]), 2)
-    assert_right(arrays, mode, vectors, lengths, initial if continued else None, slack=2)
+    assert_right(arrays, mode, vectors, lengths, initial if continued else None, floor=0.5)
 
 
 @each_mode
