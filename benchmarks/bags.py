@@ -29,7 +29,8 @@ DTYPES = ("int8", "int4", "fp16", "fp32")
 DISTRIBUTIONS = ("uniform", "zipf")
 # The shapes whose time is all in rows from memory. The others have small tables, or a few ids a call.
 MEMORY_BOUND = ("RMC1", "RMC2", "RMC3")
-PREFETCH_DISTANCES = (0, 16, 48)
+# Rows ahead for a first and a second prefetch. The fastest counts as the limit.
+PREFETCH_DISTANCES = ((0, 0), (16, 0), (48, 0), (48, 16))
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,17 @@ def touch_rows() -> Any:
         source = Path(__file__).with_name("touch_rows.cpp")
         subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", f"{folder}/touch.so"], check=True)
         function = ctypes.CDLL(f"{folder}/touch.so").touch_rows
-    function.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 2 + [ctypes.c_void_p, ctypes.c_int64]
+    function.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, ctypes.c_void_p, *[ctypes.c_int64] * 2]
     return function
 
 
-def touch(shape: Shape, tables: dict[str, PackedTable], ahead: int) -> Contender:
+def touch(shape: Shape, tables: dict[str, PackedTable], ahead: tuple[int, int]) -> Contender:
     pointers = (ctypes.c_void_p * len(tables))(*(table.data.ctypes.data for table in tables.values()))
     counts = (ctypes.c_int64 * len(tables))(*(size * shape.batch for size in shape.bag_sizes))
     function, stride = touch_rows(), tables["t0"].data.shape[1]
     return Contender(
         lambda ids: ids.ctypes.data_as(ctypes.c_void_p),
-        lambda ids: function(pointers, counts, len(tables), stride, ids, ahead),
+        lambda ids: function(pointers, counts, len(tables), stride, ids, *ahead),
     )
 
 

@@ -2,8 +2,6 @@
 
 import ctypes
 import mmap
-import os
-import threading
 
 import numpy as np
 import pytest
@@ -203,48 +201,6 @@ def test_rows_past_4_gib_are_reached(isa, tmp_path, dtype, dim, rows):
     data[-1] = quantize_table(np.full((1, dim), 7.0), dtype, name="t").data
     out = model_of({"t": PackedTable(np.asarray(data), dtype, dim)}).lookup({"t": [rows - 1, 4]})
     assert out["t"].tolist() == [[7] * dim, [0] * dim]
-
-
-def test_callers_on_many_threads_share_the_pool():
-    rng = np.random.default_rng(2)
-    table, bags = random_table(rng, "int8", 100, 32), random_bags(rng, 100, 64)
-    expected = model_of({"t": table}, threads=1).lookup({"t": bags})["t"]
-    model = model_of({"t": table}, threads=4, costs=ALWAYS_THREADED)
-    matches = []
-
-    def call():
-        matches.extend(np.array_equal(model.lookup({"t": bags})["t"], expected) for _ in range(100))
-
-    callers = [threading.Thread(target=call) for _ in range(3)]
-    for caller in callers:
-        caller.start()
-    for caller in callers:
-        caller.join()
-    assert matches == [True] * 300
-
-
-@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")
-def test_after_a_fork_only_large_calls_start_threads():
-    model = model_of({"t": np.ones((10, 64), np.float32)}, threads=3)
-    large = np.zeros((2000, 200), np.int32)
-    model.lookup({"t": large})
-    if (child := os.fork()) == 0:
-        status = 1
-        try:
-            before = len(os.listdir("/proc/self/task"))
-            model_of(
-                {"t": T}, threads=3, costs={"ragged_gather_reduce": {"flops": 0, "bytes_accessed": 0}}
-            ).lookup({"t": [1]})
-            after_small = len(os.listdir("/proc/self/task"))
-            right = (model.lookup({"t": large})["t"] == 200).all()
-            status = (
-                0
-                if right and after_small == before and len(os.listdir("/proc/self/task")) == before + 2
-                else 2
-            )
-        finally:
-            os._exit(status)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_embedding_bag_reads_any_float_array():

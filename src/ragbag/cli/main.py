@@ -1,5 +1,6 @@
 """The `ragbag` command."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -28,6 +29,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the terminal's encoding
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     # Importing only the command that was asked for keeps grpc out of the others' start-up.

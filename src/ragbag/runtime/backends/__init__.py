@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from importlib import import_module
-from importlib.util import find_spec
 
 from ragbag.core.errors import InvalidRequest, one_of
 from ragbag.core.requests import EncodeRequest, LookupRequest, TopKRequest
@@ -45,8 +44,6 @@ def build_operators(backend: str | Mapping[str, str], context: OperatorContext) 
     operators = {}
     for operator, name in resolve_backends(backend).items():
         module, _, factory = _OPERATORS[name][operator].partition(":")
-        if find_spec(f"ragbag.runtime.{module}"):
-            operators[_REQUESTS[operator]] = getattr(import_module(f"ragbag.runtime.{module}"), factory)(
-                context
-            )
+        build = getattr(import_module(f"ragbag.runtime.{module}"), factory)
+        operators[_REQUESTS[operator]] = build(context)
     return operators

@@ -7,9 +7,6 @@
 
 #include "bag/batch.h"
 
-extern "C" {
-int rb_tune[8] = {48, 16};
-}
 namespace rb {
 namespace {
 
@@ -84,7 +81,6 @@ nb::list run_bags(const std::vector<const Job*>& jobs, int threads) {
 }
 
 const Binding binding([](nb::module_& m) {
-  m.def("tune", [](int i, int v) { rb_tune[i] = v; });
   nb::class_<Plan>(m, "BagPlan").def("__init__", init_plan);
   nb::class_<Job>(m, "BagJob")
       .def("__init__", init_job, nb::arg(), nb::arg().noconvert(), nb::arg().noconvert(),

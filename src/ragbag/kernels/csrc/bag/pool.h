@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bag/kernels.h"
+#include "bag/prefetch.h"
 #include "simd/rows.h"
 
 namespace rb::RB_ISA {
@@ -11,8 +12,6 @@ enum class Reduce { kSum, kWeightedSum, kMax };
 // A row of up to this many vectors is narrow: its totals stay in registers. Wider ones are kWide.
 constexpr int kNarrowVectors = 8;
 constexpr int kWide = 0;
-
-extern "C" int rb_tune[8];
 
 template <Reduce kReduce>
 RB_INLINE F32 identity() {
@@ -24,25 +23,6 @@ RB_INLINE F32 combine(F32 total, F32 value, F32 weight) {
   if constexpr (kReduce == Reduce::kSum) return total + value;
   if constexpr (kReduce == Reduce::kWeightedSum) return fma(weight, value, total);
   return max(value, total);
-}
-
-// Fewer rows ahead as they widen, to keep about the same number of cache lines on their way.
-RB_INLINE int64_t prefetch_distance(int64_t stride) {
-  return larger<int64_t>(rb_tune[0] * kCacheLine / (stride + kCacheLine), 2);
-}
-
-// `id` is not checked yet, so this is integer arithmetic. A prefetch never faults.
-RB_INLINE void prefetch_row(const TableView& table, int64_t id, int64_t lines) {
-  const uintptr_t row = reinterpret_cast<uintptr_t>(table.data) + uint64_t(id) * uint64_t(table.stride);
-  for (int64_t line = 0; line < lines; ++line) {
-    __builtin_prefetch(reinterpret_cast<const void*>(row + line * kCacheLine));
-  }
-  __builtin_prefetch(reinterpret_cast<const void*>(row + table.stride - 1));
-}
-
-// The hardware prefetcher follows a longer row by itself.
-RB_INLINE constexpr int64_t lines_to_prefetch(int64_t stride) {
-  return lesser<int64_t>((stride + kCacheLine - 1) / kCacheLine, 16);
 }
 
 template <Format kFormat, Reduce kReduce, int kVectors>
@@ -139,7 +119,7 @@ void pool_segment(Segment& segment) {
   const int64_t bag_count = segment.bag_count, out_stride = segment.out_stride;
   const float* const weights = segment.weights;
   const bool mean = segment.pooling == Pooling::kMean;
-  const int64_t ahead = prefetch_distance(table.stride);
+  const Prefetcher prefetcher(segment);
   float* out = segment.out;
 
   Totals<kFormat, kReduce, kVectors> totals(table);
@@ -149,7 +129,7 @@ void pool_segment(Segment& segment) {
     int64_t count = int64_t(lesser(uint64_t(lengths.data ? lengths[bag] : 1), uint64_t(id_count - i)));
     totals.begin(out);
     for (const int64_t end = i + count; i < end; ++i) {
-      if (i + ahead < id_count) prefetch_row(table, ids[i + ahead], totals.lines(table));
+      prefetcher.ahead_of(i, totals.lines(table));
       const int64_t id = ids[i];
       if (RB_UNLIKELY(uint64_t(id) >= uint64_t(table.rows) || id == padding_id)) {
         if (uint64_t(id) >= uint64_t(table.rows)) segment.met_bad_id = true;

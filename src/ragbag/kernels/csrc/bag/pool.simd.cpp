@@ -22,23 +22,16 @@ void pool_by_reduction(Segment& segment) {
   pool_by_width<kFormat, Reduce::kSum>(segment);
 }
 
-// Fetches the rows that a segment's own loop starts too late for, and says how many cache lines that is.
-int64_t prefetch_head(const Segment& segment) {
-  const int64_t count = lesser(segment.id_count, prefetch_distance(segment.table.stride));
-  const int64_t lines = lines_to_prefetch(segment.table.stride);
-  for (int64_t i = 0; i < count; ++i) prefetch_row(segment.table, segment.ids[i], lines);
-  return count * lines;
-}
-
 void pool(Segment* segments, int64_t count) {
   constexpr void (*kByFormat[])(Segment&) = {
       pool_by_reduction<Format::kFp32>, pool_by_reduction<Format::kFp16>, pool_by_reduction<Format::kInt8>,
       pool_by_reduction<Format::kInt4>};
   // Heads are fetched some segments early, so that memory stays busy across tables with few ids each.
+  constexpr int64_t kIdsAhead = 16;
   int64_t fetched = 0, ids_fetched = 0;
   for (int64_t s = 0; s < count; ++s) {
-    while (fetched < count && (fetched <= s || ids_fetched < segments[s].id_count + rb_tune[1])) {
-      prefetch_head(segments[fetched]);
+    while (fetched < count && (fetched <= s || ids_fetched < segments[s].id_count + kIdsAhead)) {
+      Prefetcher(segments[fetched]).head();
       ids_fetched += segments[fetched++].id_count;
     }
     kByFormat[static_cast<int>(segments[s].table.format)](segments[s]);
