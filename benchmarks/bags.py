@@ -82,7 +82,12 @@ def touch_rows() -> Any:
         source = Path(__file__).with_name("touch_rows.cpp")
         subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", f"{folder}/touch.so"], check=True)
         function = ctypes.CDLL(f"{folder}/touch.so").touch_rows
-    function.argtypes = [*[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2, ctypes.c_void_p, *[ctypes.c_int64] * 2]
+    function.argtypes = [
+        *[ctypes.c_void_p] * 2,
+        *[ctypes.c_int64] * 2,
+        ctypes.c_void_p,
+        *[ctypes.c_int64] * 2,
+    ]
     return function
 
 

@@ -57,7 +57,9 @@ class BagOperator:
         return job
 
     def run(self, jobs: Sequence[BagJob]) -> list[LookupResult | RagbagError]:
-        threads = threads_for(sum([job.cost for job in jobs]), self._threads)
+        # Each job's cost includes the Python around it, which threads cannot share.
+        native_seconds = sum([job.cost for job in jobs]) - len(jobs) * self._costs.rates.call_seconds
+        threads = threads_for(native_seconds, self._threads)
         results: list[LookupResult | RagbagError] = []
         for job, flat in zip(jobs, _native.run_bags([job.native for job in jobs], threads), strict=True):
             try:

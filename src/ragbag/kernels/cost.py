@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ragbag.core.arrays import as_int
 from ragbag.core.description import DTYPES, LstmInfo, TableInfo
 from ragbag.core.errors import InvalidRequest, one_of, quoted
-from ragbag.kernels.rates import Rates, machine_rates
+from ragbag.kernels.rates import Rates, lstm_rates, machine_rates, scan_rates
 from ragbag.kernels.table import row_bytes
 
 __all__ = ["Cost", "CostModel", "estimate_cost", "machine_rates", "parse_cost_overrides", "threads_for"]
@@ -21,10 +21,14 @@ AUTOMATIC = -1
 _CACHE_LINE = 64
 _ID_BYTES = 8
 # Less work than this does not repay waking a thread.
-_SECONDS_PER_THREAD = 20e-6
+_SECONDS_PER_THREAD = 25e-6
 # Loop and branch work, in the flops that take as long.
 _ID_OVERHEAD_FLOPS = 40
 _BAG_OVERHEAD_FLOPS = 60
+# Three sigmoids, two tanhs and the update of one hidden unit.
+_GATE_FLOPS = 100
+# Only the recurrent weights are read again at each step, and in order, which is faster than at random.
+_REREAD = 0.3
 
 
 @dataclass(frozen=True)
@@ -112,20 +116,24 @@ class CostModel:
         weight_bytes = weights * (1 if lstm.dtype == "int8" else 4)
         state_bytes = 4 * cells * batch * (width + lstm.hidden_size)
         accessed = weight_bytes + 4 * steps * (inputs + cells * width) + state_bytes
-        products = 2 * steps * weights
-        gates = steps * cells * lstm.hidden_size * 100
-        speed = self.rates.flops_per_second * (2.5 if lstm.dtype == "int8" else 1.2)
-        compute = products / speed + gates / self.rates.flops_per_second
-        return self.cost("lstm", Work(products + gates, accessed, compute, self._stream_seconds(accessed)))
+        units = cells * lstm.hidden_size
+        per_weight, per_unit = lstm_rates(lstm.dtype)
+        compute = steps * (weights * per_weight + units * per_unit)
+        # A few sequences share each reading of the weights, and a lone one has no partner.
+        memory = (
+            self._stream_seconds(accessed)
+            + weight_bytes * steps / max(batch, 1) * _REREAD / self.rates.cache_bytes_per_second
+        )
+        return self.cost("lstm", Work(steps * (2 * weights + _GATE_FLOPS * units), accessed, compute, memory))
 
     def scan(self, table: TableInfo, *, queries: int) -> Cost:
         """Scoring every row against each query."""
-        flops = table.rows * table.dim * (2 * queries + _decode_flops(table.dtype))
+        values = table.rows * table.dim
         accessed = table.nbytes + 4 * queries * table.dim
-        return self.cost(
-            "top_k",
-            Work(flops, accessed, flops / self.rates.flops_per_second, self._stream_seconds(accessed)),
-        )
+        per_value, per_query = scan_rates(table.dtype)
+        flops = values * (2 * queries + _decode_flops(table.dtype))
+        compute = values * (per_value + queries * per_query)
+        return self.cost("top_k", Work(flops, accessed, compute, self._stream_seconds(accessed)))
 
     def _stream_seconds(self, nbytes: int) -> float:
         return nbytes * self._seconds_per_byte(nbytes)

@@ -10,7 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from ragbag.kernels import _native
+from ragbag.kernels.cpu import default_reduce_range
+from ragbag.kernels.lstm import PackedLstm, Sequences
+from ragbag.kernels.lstm_weights import LstmWeights
 from ragbag.kernels.table import PackedTable
+from ragbag.kernels.top_k import Search, search_table
 
 _DEFAULT_CACHE_BYTES = 8 << 20
 
@@ -44,6 +48,43 @@ def machine_rates() -> Rates:
         call_seconds=4 * call,
         cache_bytes=_last_level_cache_bytes(),
     )
+
+
+@cache
+def lstm_rates(dtype: str) -> tuple[float, float]:
+    """Seconds for a weight at one step, and for a hidden unit's gates at one step."""
+    hidden, steps = 64, 64
+
+    def seconds_per_step(input_size: int) -> float:
+        arrays: dict[str, np.ndarray] = {}
+        for name, columns in (("weight_ih_l0", input_size), ("weight_hh_l0", hidden)):
+            arrays[name] = np.zeros((4 * hidden, columns), np.int8 if dtype == "int8" else np.float32)
+            if dtype == "int8":
+                arrays[f"{name}_scale"] = np.ones(4 * hidden, np.float32)
+        lstm = PackedLstm(LstmWeights(arrays), reduce_range=default_reduce_range())
+        request = Sequences(np.full(8, steps // 8), np.ones((steps, input_size), np.float32))
+        return best_time(lambda: lstm.run([request], 1), tries=3) / steps
+
+    narrow, wide = seconds_per_step(16), seconds_per_step(272)
+    per_weight = max(wide - narrow, wide / 4) / (4 * hidden * 256)
+    return per_weight, max(narrow - per_weight * 4 * hidden * (16 + hidden), narrow / 8) / hidden
+
+
+@cache
+def scan_rates(dtype: str) -> tuple[float, float]:
+    """Seconds for top_k to read a stored value, and to score it against one query."""
+    rng = np.random.default_rng(0)
+    table = PackedTable.empty(dtype, 8192, 64)
+    # Any bytes below 64 are small, finite numbers in every format. Equal rows would defeat the search's pruning.
+    table.data[:] = rng.integers(32, 64, table.data.shape, np.uint8)
+
+    def seconds_per_value(queries: int) -> float:
+        search = Search(rng.standard_normal((queries, table.dim), np.float32), 1, False, None, None)
+        return best_time(lambda: search_table(table, [search], 1), tries=3) / (table.rows * table.dim)
+
+    one, many = seconds_per_value(1), seconds_per_value(9)
+    per_query = max(many - one, many / 4) / 8
+    return max(one - per_query, 0.0), per_query
 
 
 def best_time(
