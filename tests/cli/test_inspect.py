@@ -50,6 +50,14 @@ def test_a_bundle_shows_its_revision_ties_and_features(tmp_path):
     assert ["seen", "a", "max", "none"] in [line.split() for line in text.splitlines()]
 
 
+def test_shards_shows_where_each_row_would_go(tmp_path):
+    path = saved(Net(), tmp_path / "model.pt")
+    shards = json.loads(inspect(path, "--shards", "2", "--json").stdout)["shards"]
+    assert len(shards) == 2
+    assert sum(piece["stop"] - piece["start"] for shard in shards for piece in shard["pieces"]) == 7 + 11 + 11
+    assert "\nshard " in inspect(path, "--shards", "2").stdout
+
+
 def test_names_stay_text(tmp_path):
     text = inspect(saved({"[bold]a\x1b[2J\n": T, "\x07": 1}, tmp_path / "model.pt")).stdout
     assert r"[bold]a\x1b[2J\n" in text

@@ -40,6 +40,17 @@ def test_converting_in_blocks_equals_quantizing_at_once(tmp_path, dtype):
     assert (tmp_path / "saved").read_bytes() == (tmp_path / "converted").read_bytes()
 
 
+@pytest.mark.parametrize("stored", ["<f2", ">f2"])
+@pytest.mark.parametrize("order", "CF")
+def test_every_half_converts_exactly(tmp_path, stored, order):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    table = halves[np.isfinite(halves)].reshape(-1, 2)
+    np.save(tmp_path / "item.npy", table.astype(stored, order=order))
+    np.testing.assert_array_equal(rows_of(ragbag.load(tmp_path / "item.npy", dtype="fp32"), "item"), table)
+    with pytest.raises(CheckpointError, match="row 15872 holds NaN"):
+        ragbag.load({"item": halves.astype(stored).reshape(-1, 2)})
+
+
 def save_npy(table, path):
     with path.open("wb") as file:
         np.save(file, table)

@@ -1,10 +1,13 @@
 """`ragbag inspect`"""
 
 import dataclasses
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from ragbag.cli.options import RUN_FLAGS, Source, with_load_options
 from ragbag.cli.output import JsonFlag, print_json, print_table, printable
+from ragbag.cluster.report import PLAN_HEADER, PLAN_NUMBERS, plan_report, plan_rows
 from ragbag.core.description import DTYPES
 from ragbag.core.errors import listed
 from ragbag.core.sizes import format_size
@@ -16,11 +19,18 @@ from ragbag.runtime.planning import Choices, choose_dtypes, choose_features
 
 _LSTM_DTYPES = ("fp32", "int8")
 
+Shards = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Show how N shards would divide the tables.")
+]
+
 
 @with_load_options(without=(*RUN_FLAGS, "threads"))
-def inspect(source: Source, options: LoadOptions, json: JsonFlag = False) -> None:
+def inspect(source: Source, options: LoadOptions, shards: Shards = None, json: JsonFlag = False) -> None:
     """List a checkpoint's tables and LSTMs, what is skipped, and what is assumed. Reads no rows."""
-    report = {"source": str(source), **_describe(options.read(source), options.choices)}
+    checkpoint = options.read(source)
+    report = {"source": str(source), **_describe(checkpoint, options.choices)}
+    if shards:
+        report["shards"] = plan_report(checkpoint, options.choices, shards)
     if json:
         print_json(report)
         return
@@ -28,6 +38,9 @@ def inspect(source: Source, options: LoadOptions, json: JsonFlag = False) -> Non
     print(printable(f"{source}: {report['form']}{revision}"))
     for section in (_print_tables, _print_features, _print_lstms, _print_skipped, _print_assumptions):
         section(report)
+    if shards:
+        print()
+        print_table(PLAN_HEADER, plan_rows(report["shards"]), right=PLAN_NUMBERS)
 
 
 def _describe(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:

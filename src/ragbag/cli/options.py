@@ -176,7 +176,7 @@ def _padding_id(text: str) -> int | None:
     return None if text.lower() == "none" else int(text)
 
 
-def _backend(texts: list[str]) -> str | dict[str, str]:
+def _backend(texts: list[str]) -> Any:
     chosen = parse_per_name("--backend", texts)
     if isinstance(chosen, dict) and EVERY in chosen:
         chosen = dict.fromkeys(("lookup", "encode", "top_k"), chosen.pop(EVERY)) | chosen

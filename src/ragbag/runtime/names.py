@@ -64,7 +64,9 @@ def assign(values: Mapping[str, _Value], names: Collection[str], option: str) ->
 def patterns_of(value: object, option: str) -> list[str] | None:
     if value is None or isinstance(value, str):
         return None if value is None else [value]
-    patterns = list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+    patterns: list[Any] = (
+        list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+    )
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise InvalidRequest(f"{option} must be a name or a list of names, not {quoted(value)}.")
     return patterns

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ragbag.core.arrays import Bytes, as_int
+from ragbag.core.arrays import Bytes, Floats, as_int, plain
 from ragbag.core.description import DTYPES, POOLINGS, Feature, TableInfo
 from ragbag.core.errors import CheckpointError, InvalidRequest, one_of, quoted
 from ragbag.kernels.lstm_weights import LstmWeights
+from ragbag.kernels.table import PackedTable
 from ragbag.quant.lstm import quantize_lstm
 from ragbag.quant.tables import quantize_rows
 from ragbag.runtime.blocks import Plan, RowSource, table_info
 from ragbag.runtime.checkpoint import Checkpoint, SourceLstm, SourceTable
+from ragbag.runtime.checkpoint.elements import widen
 from ragbag.runtime.checkpoint.packed import (
     FLOAT_ROWS,
     Bundled,
@@ -91,13 +93,13 @@ def choose_features(checkpoint: Checkpoint, choices: Choices) -> dict[str, Featu
             raise InvalidRequest(
                 f"feature {quoted(name)} has the name of another table. Give it a name of its own."
             )
-        stated = {field: value for field, value in vars(feature).items() if value is not None} | {
-            "table": table
-        }
+        stated: dict[str, Any] = {field: value for field, value in vars(feature).items() if value is not None}
+        stated["table"] = table
         features[name] = (
             dataclasses.replace(features[name], **stated) if name in tables else Feature(**stated)
         )
-    for field, values in (("pooling", choices.pooling), ("padding_id", choices.padding_id)):
+    settings: dict[str, Mapping[str, Any]] = {"pooling": choices.pooling, "padding_id": choices.padding_id}
+    for field, values in settings.items():
         for name, value in assign(values, features, field).items():
             own = getattr(choices.features.get(name), field, None)
             if own is None:
@@ -156,12 +158,21 @@ class _Quantized:
         for offset in range(0, len(out), step):
             rows, first = out[offset : offset + step], start + offset
             quantize_rows(
-                self.tensor.floats(first, first + len(rows)),
+                self._floats(first, first + len(rows)),
                 self.info.dtype,
                 rows,
                 name=self.name,
                 first_row=first,
             )
+
+    def _floats(self, start: int, stop: int) -> Floats:
+        if self.tensor.dtype != "float16":
+            return self.tensor.floats(start, stop)
+        rows = self.tensor.raw(start, stop)
+        if rows.dtype != np.float16:
+            return widen(rows, "float16")
+        # numpy widens halves one at a time, which would take longer than quantizing them.
+        return PackedTable(plain(rows).view(np.uint8), "fp16", self.info.dim).dequantize()
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import signal
 import subprocess
@@ -11,7 +12,8 @@ from support.checkpoints import Net, T, rows_of
 
 import ragbag
 from ragbag import CheckpointError, Feature, InvalidRequest
-from ragbag.runtime.bundle import open_bundle
+from ragbag.kernels.lstm_weights import LstmWeights
+from ragbag.runtime.bundle import open_bundle, write_bundle
 
 LARGE = np.random.default_rng(0).normal(size=(100_000, 8)).astype(np.float32)
 BLOCK_ROWS = (1 << 20) // LARGE[0].nbytes
@@ -96,6 +98,20 @@ def test_an_unknown_version_is_refused(path, version, message):
     save_file(load_file(path), path.with_name("other"), metadata | version)
     with pytest.raises(CheckpointError, match=message):
         ragbag.load(path.with_name("other"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"lstms": {"rnn": LstmWeights({"weight_ih_l0": T, "weight_hh_l0": T})}},
+        {"features": {"item": Feature("other")}},
+        {"features": {}},
+    ],
+)
+def test_a_bundle_whose_parts_do_not_fit_is_refused_though_its_checksums_hold(tmp_path, change):
+    write_bundle(dataclasses.replace(ragbag.load({"item": T})._parts, **change), tmp_path / "bundle")
+    with pytest.raises(CheckpointError, match="do not"):
+        ragbag.load(tmp_path / "bundle")
 
 
 def test_a_range_of_rows_is_read_and_verified_alone(tmp_path):

@@ -61,6 +61,16 @@ def test_an_index_saved_on_windows_loads(tmp_path, encoding):
     assert_holds(index, net)
 
 
+def test_the_order_of_an_index_does_not_matter_and_a_comment_in_it_is_named(tmp_path):
+    index = save_sharded(Net(), tmp_path)
+    before = list(read_checkpoint(index).tables)
+    index.write_text(json.dumps(json.loads(index.read_text()), sort_keys=True))
+    assert list(read_checkpoint(index).tables) == before
+    index.write_text("// shards\n" + index.read_text())
+    with pytest.raises(CheckpointError, match=r"not valid JSON .*line 1"):
+        read_checkpoint(index)
+
+
 def test_a_missing_shard_is_named(tmp_path):
     index = save_sharded(Net(), tmp_path)
     (tmp_path / "model-00002-of-00002.safetensors").unlink()

@@ -173,6 +173,19 @@ def test_a_table_without_plain_data_is_refused_unless_left_out(tmp_path, is_live
     assert list(ragbag.load(source, tables="user").tables) == ["user"]
 
 
+def test_a_recorded_padding_id_outside_the_table_is_refused():
+    embedding = nn.Embedding(9, 2, padding_idx=8)
+    embedding.weight = nn.Parameter(torch.tensor(T))
+    with pytest.raises(CheckpointError, match="has 4 rows, but its module pads with id"):
+        ragbag.load(embedding)
+
+
+def test_scales_without_data_are_refused():
+    state = torch.load(Path(__file__).with_name("torchrec") / "int8_split.pt")
+    with pytest.raises(CheckpointError, match="has no data"):
+        ragbag.load({key: value.to("meta") if "qscale" in key else value for key, value in state.items()})
+
+
 def test_a_checkpoint_without_tables_lists_what_it_has(tmp_path):
     mlp = nn.Sequential(nn.Linear(2, 2))
     with pytest.raises(

@@ -12,7 +12,7 @@ from ragbag.core.arrays import Bytes
 from ragbag.core.description import DTYPES, Feature, TableInfo
 from ragbag.core.errors import CheckpointError, InvalidRequest, not_found, quoted
 from ragbag.kernels.cpu import available_threads
-from ragbag.kernels.lstm_weights import LstmWeights
+from ragbag.kernels.lstm_weights import LstmWeights, expected_shapes
 from ragbag.kernels.table import PackedTable
 from ragbag.runtime.blocks import (
     Progress,
@@ -89,6 +89,11 @@ class Bundle:
             entry["name"]: Feature(entry["table"], pooling=entry["pooling"], padding_id=entry["padding_id"])
             for entry in manifest["features"]
         }
+        if (
+            any(f.table not in self.tables for f in self.features.values())
+            or self.tables.keys() - self.features
+        ):
+            raise Damaged("its features do not match its tables")
         self.lstms = {
             entry["name"]: _read_lstm(index, entry, records) for index, entry in enumerate(manifest["lstms"])
         }
@@ -149,7 +154,14 @@ def _read_lstm(index: int, entry: Mapping[str, Any], records: Mapping[str, Recor
         if checksum(data) != expected:
             raise Damaged(f"{name} of LSTM {quoted(entry['name'])} fails its checksum")
         arrays[name] = data.view(header.LSTM_TYPES[record.dtype]).reshape(record.shape)
-    return LstmWeights(arrays)
+    weights = LstmWeights(arrays)
+    layout = {name: (shape, "float32") for name, shape in expected_shapes(weights.info).items()}
+    if weights.info.dtype == "int8":
+        for name, (shape, _) in [item for item in layout.items() if item[0].startswith("weight")]:
+            layout |= {name: (shape, "int8"), f"{name}_scale": (shape[:1], "float32")}
+    if layout != {name: (array.shape, array.dtype.name) for name, array in arrays.items()}:
+        raise Damaged(f"the arrays of LSTM {quoted(entry['name'])} do not fit together")
+    return weights
 
 
 def open_bundle(path: str | os.PathLike[str], *, descriptor: int | None = None) -> Bundle:

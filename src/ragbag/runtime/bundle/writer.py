@@ -46,7 +46,11 @@ def stream_plan(plan: Plan, descriptor: int, *, threads: int, progress: Progress
     def write_block(source: RowSource, start: int, stop: int) -> str:
         block = empty_rows(source.info, stop - start)
         source.fill(start, block)
-        _write(descriptor, block, starts[source] + start * block.shape[1])
+        offset = starts[source] + start * block.shape[1]
+        _write(descriptor, block, offset)
+        if hasattr(os, "posix_fadvise"):
+            # This starts the write to disk, which then overlaps the next blocks instead of the final sync.
+            os.posix_fadvise(descriptor, offset, block.nbytes, os.POSIX_FADV_DONTNEED)
         return checksum(block)
 
     for index, lstm in enumerate(plan.lstms.values()):

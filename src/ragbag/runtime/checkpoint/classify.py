@@ -182,8 +182,13 @@ def _table(entry: Entry) -> SourceTable:
     layer, tensor = entry.layer, entry.value
     if layer is None or not WEIGHT.search(entry.key):
         return SourceTable(entry.path, tensor)
+    if layer.padding_id is not None and layer.padding_id not in range(tensor.shape[0]):
+        raise CheckpointError(
+            f"{quoted(entry.path)} has {tensor.shape[0]} rows, but its module pads with id "
+            f"{quoted(layer.padding_id)}. Save the state dict, and give padding_id= (--padding-id)."
+        )
     if layer.max_norm is not None:
-        tensor = Renormalized(tensor, layer.max_norm, layer.norm_type)
+        tensor = Renormalized(tensor, float(layer.max_norm), float(layer.norm_type))
     return SourceTable(
         entry.path, tensor, layer.pooling, layer.padding_id, records_padding=layer.records_padding
     )

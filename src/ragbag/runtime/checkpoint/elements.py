@@ -60,4 +60,4 @@ def _float8_values(dtype: str) -> Floats:
         values[(codes & 127) == 127] = np.nan
     else:
         values[exponent == 31] = np.where(fraction[exponent == 31], np.nan, np.inf)
-    return np.where(codes < 128, values, -values).astype(np.float32)
+    return np.asarray(np.where(codes < 128, values, -values), np.float32)

@@ -51,9 +51,7 @@ def _read_weights(archive: Archive, folder: str, model: str) -> Any:
     if f"{folder}{model}.pt" in archive.names:
         return _read_saved(archive, f"{folder}{model}.pt")
     weights = {}
-    for key, entry in json.loads(archive.member(f"{folder}{model}_weights_config.json").read())[
-        "config"
-    ].items():
+    for key, entry in json.loads(archive.read(f"{folder}{model}_weights_config.json"))["config"].items():
         name = folder + entry["path_name"]
         if entry["use_pickle"]:
             weights[key] = _read_saved(archive, name)
@@ -71,7 +69,7 @@ def _read_weights(archive: Archive, folder: str, model: str) -> Any:
 
 
 def _with_layers(entries: list[Entry], archive: Archive, graph: str) -> list[Entry]:
-    layers = _read_layers(json.loads(archive.member(graph).read())["graph_module"])
+    layers = _read_layers(json.loads(archive.read(graph))["graph_module"])
     return [dataclasses.replace(entry, layer=layers.get(entry.key)) for entry in entries]
 
 

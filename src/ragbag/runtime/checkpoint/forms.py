@@ -48,7 +48,8 @@ def read_path(path: Path, files: Files) -> Saved | Bundle:
             )
         data = files.open(path)
         kind = _sniff(data.head(_HEAD_BYTES))
-        if kind == "json" and data.size <= _MAX_INDEX_BYTES:
+        is_index = kind == "json" or (kind is None and path.suffix == ".json")
+        if is_index and 0 < data.size <= _MAX_INDEX_BYTES:
             return _read_shards(path, array_files.read_index(data, path), files)
         form, saved = _read_file(path, data)
         if isinstance(saved, Bundle):
@@ -131,17 +132,20 @@ def _read_shard(index: Path, name: str, files: Files) -> tuple[str, dict[Any, An
 
 
 def _read_shards(index: Path, homes: dict[str, str], files: Files) -> Saved:
-    shards = {name: _read_shard(index, name, files) for name in dict.fromkeys(homes.values())}
+    shards = {name: _read_shard(index, name, files) for name in sorted(set(homes.values()))}
     for key, name in homes.items():
         if key not in shards[name][1]:
             raise CheckpointError(
                 f"shard {quoted(name)} lacks {quoted(key)}, which {quoted(index)} places there. "
                 "Copy the index and its shards from one checkpoint."
             )
-    unlisted = {
-        key: value for _, shard in shards.values() for key, value in shard.items() if key not in homes
+    # In the shards' order, which does not depend on how the index was written.
+    tensors = {
+        key: value
+        for name, (_, shard) in shards.items()
+        for key, value in shard.items()
+        if homes.get(key, name) == name
     }
-    tensors = {key: shards[name][1][key] for key, name in homes.items()} | unlisted
     return Saved(f"{next(iter(shards.values()), ('safetensors',))[0]} (sharded)", walk(tensors), index)
 
 

@@ -108,7 +108,8 @@ def decode(entries: Sequence[Entry], given: Mapping[str, Layout]) -> list[Entry]
         for (root, key), t in tensors.items()
         if (match := _REMAPPING.fullmatch(key)) and t.nbytes
     }
-    decoded, absorbed = [], set()
+    decoded = []
+    absorbed: set[tuple[tuple[str, ...], str]] = set()
     for entry in entries:
         if is_byte_matrix(entry) and not entry.aside:
             keys = [(entry.root, f"{entry.key}_q{part}") for part in ("scale", "bias")]

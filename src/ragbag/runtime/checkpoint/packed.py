@@ -44,7 +44,7 @@ class Packed(Tensor):
             return rows.view(FLOAT_ROWS[self.format]).astype(np.float32)
         codes, scale, bias = split_rows(rows, self.format, self.shape[1])
         with np.errstate(all="ignore"):
-            return (codes * scale.astype(np.float64) + bias).astype(np.float32)
+            return np.asarray(codes * scale.astype(np.float64) + bias, np.float32)
 
 
 def unpack_nibbles(data: Bytes, dim: int) -> Bytes:
@@ -106,7 +106,7 @@ class Affine(Packed):
             codes = unpack_nibbles(codes, self.shape[1])
         scale, zero_point = self.parameters(start, stop)
         with np.errstate(all="ignore"):
-            return ((codes - zero_point[:, None]) * scale[:, None]).astype(np.float32, order="C", copy=False)
+            return np.ascontiguousarray((codes - zero_point[:, None]) * scale[:, None], np.float32)
 
 
 class Bundled(Packed):

@@ -1,5 +1,6 @@
 """Unpickling that imports and runs nothing: every class, function and object is a Placeholder."""
 
+import io
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Mapping
@@ -99,7 +100,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def unpickle(
-    stream: Stream,
+    stream: Stream | io.BytesIO,
     persistent_load: Callable[[Any], Any] | None = None,
     *,
     readers: Mapping[str, Callable[[Any], Any]] | None = None,

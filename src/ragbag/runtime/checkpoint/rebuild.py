@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ragbag.core.errors import quoted
 from ragbag.runtime.checkpoint.elements import CARRIERS
 from ragbag.runtime.checkpoint.packed import Affine
 from ragbag.runtime.checkpoint.pickles import Placeholder, as_bytes
@@ -41,7 +42,10 @@ def one_share(shape: Sequence[int], dtype: str) -> Unreadable:
 
 def not_dense(shape: Sequence[int], dtype: str, kind: str) -> Unreadable:
     return Unreadable(
-        shape, dtype, f"is a {kind}, which ragbag cannot read", "Save it as a plain, dense tensor."
+        shape,
+        dtype,
+        f"is a {quoted(kind)[1:-1]}, which ragbag cannot read",
+        "Save it as a plain, dense tensor.",
     )
 
 

@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ragbag.core.arrays import Floats
+from ragbag.core.errors import CheckpointError
 from ragbag.runtime.checkpoint.elements import CARRIERS, FLOAT_TYPES, widen
 from ragbag.runtime.container import as_counts
 from ragbag.runtime.extents import Damaged, Extent
 
 # Up to this many bytes, one read with gaps costs less than several without.
 _SMALL_READ = 1 << 16
+_CACHE_LINE = 64
 # An expanded view repeats its storage, so the file's size does not bound it.
 _MAX_EXPANDED_ELEMENTS = 1 << 24
 
@@ -57,7 +59,7 @@ class Unreadable(Tensor):
         self.shape, self.dtype, self.fault, self.remedy = as_counts(tuple(shape)), dtype, fault, remedy
 
     def raw(self, start: int, stop: int) -> NDArray[Any]:
-        raise Damaged(f"a tensor that is needed {self.fault}")
+        raise CheckpointError(f"a tensor that a table needs {self.fault}. {self.remedy}")
 
 
 class InMemory(Tensor):
@@ -105,8 +107,9 @@ class Strided(Tensor):
         shape, strides = (stop - start, *self.shape[1:]), self._strides or (1,)
         if self._is_dense(shape, strides):
             return self._read(start * strides[0], shape, strides)
-        # Kept in the stored order, so that each read lands in one run of memory.
-        out = np.empty(shape, self._carrier, order="F" if strides[0] < strides[-1] else "C")
+        if len(shape) == 2 and strides[0] == 1:
+            return self._read_columns(start, stop)
+        out = np.empty(shape, self._carrier)
         self._gather(out, start * strides[0], strides)
         return out
 
@@ -119,6 +122,14 @@ class Strided(Tensor):
         size = self._carrier.itemsize
         data = self._data.array(first * size, _span(shape, strides) * size)
         return np.ndarray(shape, self._carrier, data.data, strides=[stride * size for stride in strides])
+
+    def _read_columns(self, start: int, stop: int) -> NDArray[Any]:
+        size = self._carrier.itemsize
+        # Columns a power of two apart would share cache sets when they are transposed.
+        columns = np.empty((self.shape[1], (stop - start) * size + _CACHE_LINE), np.uint8)[:, :-_CACHE_LINE]
+        for index, column in enumerate(columns):
+            self._data.store.fill(column, self._data.start + (start + index * self._strides[1]) * size)
+        return columns.view(self._carrier).T
 
     def _gather(self, out: NDArray[Any], first: int, strides: Sequence[int]) -> None:
         """Halves a scattered view along its widest step until each part is worth one read."""
@@ -143,10 +154,10 @@ class Tiled(Tensor):
 
     def raw(self, start: int, stop: int) -> NDArray[Any]:
         out = np.empty((stop - start, *self.shape[1:]), CARRIERS[self.dtype])
-        for index in np.flatnonzero((self._tops < stop) & (self._bottoms > start)):
+        for index in np.flatnonzero((self._tops < stop) & (self._bottoms > start)).tolist():
             (top, *corner), tile = self._tiles[index]
             first, last = max(start, top), min(stop, top + tile.shape[0])
-            piece = tile.raw(first - top, last - top)
+            piece: NDArray[Any] = tile.raw(first - top, last - top)
             if piece.shape == out.shape:
                 return piece
             across = (slice(left, left + width) for left, width in zip(corner, tile.shape[1:], strict=True))

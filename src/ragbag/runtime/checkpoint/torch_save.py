@@ -1,5 +1,6 @@
 """The two forms that torch.save writes, and plain pickles."""
 
+import io
 from functools import cache
 from typing import Any
 
@@ -44,7 +45,7 @@ def read_zipped(archive: Archive, folder: str, record: str = "data") -> Any:
         name = f"{folder}{record}/{reference[2]}"
         return Storage(_storage_dtype(reference[1]), lambda: member(name), ">" if is_big else "<")
 
-    return unpickle(archive.checked(f"{folder}{record}.pkl").stream(), storage)
+    return unpickle(io.BytesIO(archive.read(f"{folder}{record}.pkl")), storage)
 
 
 def _embedded_storage(data: Any) -> Any:

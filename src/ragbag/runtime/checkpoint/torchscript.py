@@ -63,7 +63,7 @@ def _read_classes(archive: Archive, name: str) -> dict[str, ast.ClassDef]:
     if name not in archive.names or archive.names[name].file_size > _MAX_CODE_BYTES:
         return {}
     try:
-        tree = ast.parse(archive.member(name).read())
+        tree = ast.parse(archive.read(name))
     except SyntaxError:  # TorchScript allows a few names that Python does not
         return {}
     return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
@@ -100,4 +100,10 @@ def _traced_layer(module: Placeholder, definition: ast.ClassDef | None) -> Layer
     if bag := calls.get("embedding_bag"):
         pooling, padding = BAG_MODES.get(bag[4] or 0), bag[8]
     max_norm, norm_type = calls.get("embedding_renorm_", [None] * 4)[2:4]
-    return Layer("embedding", pooling, None if padding == -1 else padding, max_norm, norm_type or 2.0)
+    return Layer(
+        "embedding",
+        pooling,
+        padding if type(padding) is int and padding >= 0 else None,
+        max_norm,
+        norm_type or 2.0,
+    )

@@ -47,14 +47,12 @@ class Archive:
             raise CheckpointError(f"{quoted(self.path)} is encrypted. Unzip it first.")
         return stored if is_plain else Extent(_Inflated(self._zip, info, self.path), 0, info.file_size)
 
-    def checked(self, name: str) -> Extent:
+    def read(self, name: str) -> bytes:
         """A member that gives structure, whose damage could pass for other shapes or names."""
-        member, expected, actual = self.member(name), self.names[name].CRC, 0
-        for start in range(0, member.size if expected else 0, _PIECE):  # torch can be told to write no CRC
-            actual = zlib.crc32(member.array(start, min(_PIECE, member.size - start)).data, actual)
-        if actual != expected:
+        data = self.member(name).read()
+        if self.names[name].CRC not in (0, zlib.crc32(data)):  # torch can be told to write no CRC
             raise Damaged(f"record {quoted(name)} fails its checksum")
-        return member
+        return data
 
 
 class _Inflated:
