@@ -203,7 +203,7 @@ def test_a_source_without_fp32_is_called_so(state, tmp_path):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_zero_constant_duplicate_and_tiny_tables_are_exact(dtype):
-    state = {"zero": np.zeros((30, 4), np.float32), "same": np.full((30, 1), 5, np.float32)}
+    state = {"zero": np.zeros((30, 4), np.float32), "same": np.full((30, 2), 5, np.float32)}
     report = ragbag.check(state | {"lone": np.ones((1, 3), np.float32)}, dtype=dtype)
     assert report.max_error == 0
     assert [table.neighbour_overlap for table in report.tables.values()] == [1, 1, None]

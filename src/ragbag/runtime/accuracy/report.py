@@ -15,7 +15,7 @@ class RowError:
 
 @dataclass(frozen=True)
 class TableReport:
-    """Measured over all rows, but for `neighbour_overlap`, which is None in a table too small to have one."""
+    """Measured over all rows, but for `neighbour_overlap`, which is None at dim 1 or with few rows."""
 
     rows: int
     dim: int

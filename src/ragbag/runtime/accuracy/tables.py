@@ -43,7 +43,7 @@ def compare_table(
     neighbours, found = None, np.empty(0, np.int64)
     queries = inputs.neighbour_queries(name)
     queries = queries[queries != padding]
-    if len(queries) and info.rows > NEIGHBOURS + 1 + (padding is not None):
+    if len(queries) and info.dim > 1 and info.rows > NEIGHBOURS + 1 + (padding is not None):
         exact = np.concatenate([source.read(row, row + 1) for row in queries.tolist()])
         neighbours = Neighbours(queries, exact, NEIGHBOURS)
         found = candidate.neighbours(reader, queries, NEIGHBOURS)
