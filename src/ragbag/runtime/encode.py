@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 from ragbag.core.errors import InvalidRequest, RagbagError, quoted
@@ -12,6 +13,8 @@ from ragbag.core.validation import check_encode_shapes, check_encode_values
 from ragbag.kernels.cost import threads_for
 from ragbag.kernels.lstm import Encoded, PackedLstm, Sequences
 from ragbag.runtime.operator import OperatorContext
+
+_REMEMBERED_COSTS = 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -30,13 +33,15 @@ class EncodeOperator:
             name: PackedLstm(weights, reduce_range=description.reduce_range)
             for name, weights in context.parts.lstms.items()
         }
+        # An estimate takes as long as several steps of a small LSTM.
+        self._estimate = lru_cache(_REMEMBERED_COSTS)(partial(_estimate_seconds, context))
 
     def prepare(self, request: EncodeRequest) -> EncodeJob:
         sequences = self._sequences(request)
         lstm = self._lstms[request.lstm]
         if not lstm.accepts(sequences):
             raise self._refusal(request, sequences)
-        return EncodeJob(request, sequences, self._seconds(lstm, sequences), lstm.result_bytes(sequences))
+        return EncodeJob(request, sequences, self._seconds(request, sequences), lstm.result_bytes(sequences))
 
     def run(self, jobs: Sequence[EncodeJob]) -> list[State | RagbagError]:
         by_lstm: defaultdict[str, list[EncodeJob]] = defaultdict(list)
@@ -52,7 +57,7 @@ class EncodeOperator:
         sequences = self._sequences(request)
         lstm, threads = self._lstms[request.lstm], self._context.threads
         if threads > 1:
-            threads = threads_for(self._seconds(lstm, sequences), threads)
+            threads = threads_for(self._seconds(request, sequences), threads)
         (result,) = lstm.run((sequences,), threads)
         if result is None:
             raise self._refusal(request, sequences)
@@ -67,9 +72,8 @@ class EncodeOperator:
             table = self._context.parts.tables[self._description.features[request.table].table]
         return Sequences(request.lengths, steps, table, request.initial, request.return_sequences)
 
-    def _seconds(self, lstm: PackedLstm, sequences: Sequences) -> float:
-        steps, batch = len(sequences.steps), len(sequences.lengths)
-        return self._context.costs.lstm(lstm.info, steps=steps, batch=batch).seconds
+    def _seconds(self, request: EncodeRequest, sequences: Sequences) -> float:
+        return self._estimate(request.lstm, len(sequences.steps), len(sequences.lengths))
 
     def _answer(self, job: EncodeJob, result: Encoded | None) -> State | RagbagError:
         return self._refusal(job.request, job.sequences) if result is None else self._state(result)
@@ -83,3 +87,7 @@ class EncodeOperator:
         except InvalidRequest as error:
             return error
         return self._lstms[request.lstm].refusal(sequences, f"LSTM {quoted(request.lstm)}")
+
+
+def _estimate_seconds(context: OperatorContext, name: str, steps: int, batch: int) -> float:
+    return context.costs.lstm(context.description.lstms[name], steps=steps, batch=batch).seconds

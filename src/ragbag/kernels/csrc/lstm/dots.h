@@ -107,7 +107,7 @@ struct FullDot : ByteDot {
 // Each half of a vector takes one pair of every word. Two signed products fit 16 bits: 2 * 128 * 127.
 struct FullDot {
   static constexpr bool kWide = false;
-  static constexpr int kTileRows = 4;
+  static constexpr int kTileRows = 3;
   struct Inputs {
     int8x8_t first;
     int8x16_t second;
