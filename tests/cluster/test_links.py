@@ -15,8 +15,10 @@ import ragbag
 from ragbag import InvalidRequest, Unavailable
 from ragbag.cluster import links
 from ragbag.cluster.links import ShardLink
+from ragbag.cluster.serving import front_settings
 from ragbag.cluster.tls import link_options
 from ragbag.core.requests import lookup_request
+from ragbag.server.server import Server
 from ragbag.server.settings import Settings
 
 BOTH, FIRST = {"T": [[0, 3]]}, {"T": [[0, 1]]}
@@ -81,6 +83,25 @@ def test_a_busy_shard_is_not_taken_for_dead(path, monkeypatch):
             wait_until(lambda: len(probes) >= 3)
         finally:
             shards.engines[0, 0].gate.set()
+        assert answer.result(60)["T"].tolist() == [[5, 50]]
+
+
+def test_a_shard_that_keeps_one_request_waiting_holds_up_no_other(path):
+    settings = front_settings(Settings(port=0, max_inline_cost=1.0))
+    with (
+        Shards(path, 2) as shards,
+        Server(settings, shards.router) as front,
+        ragbag.Client(front.address) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        held = shards.engines[1, 0]
+        held.gate.clear()
+        answer = pool.submit(client.lookup, BOTH)
+        try:
+            wait_until(lambda: held.batches)
+            assert client.lookup(FIRST)["T"].tolist() == [[3, 30]]
+        finally:
+            held.gate.set()
         assert answer.result(60)["T"].tolist() == [[5, 50]]
 
 

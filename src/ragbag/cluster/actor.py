@@ -13,6 +13,7 @@ from ragbag.cluster.tls import admitting_only_the_router
 from ragbag.core.errors import InvalidRequest, RagbagError
 from ragbag.server.server import Server
 from ragbag.server.settings import Settings
+from ragbag.server.tuning import tune_process
 
 
 class Whereabouts(NamedTuple):
@@ -26,6 +27,7 @@ class ShardActor:
 
     def __init__(self) -> None:
         self._server: Server | None = None
+        tune_process()
 
     async def start(self, spec: ShardSpec, settings: Settings, version: str) -> Whereabouts | RagbagError:
         """Serves `spec`, unless it already does."""

@@ -30,7 +30,7 @@ from ragbag.server.settings import Settings
 from ragbag.wire.limits import LARGEST_MESSAGE_SIZE, Limits
 
 # While one batch waits for its shards, another is cut and sent.
-ROUTER_THREADS = 2
+_ROUTER_THREADS = 2
 _MAX_REPLICAS = 64
 # A cluster may be adding nodes. This machine will not grow.
 _CLUSTER_PATIENCE, _LOCAL_PATIENCE = 300.0, 0.0
@@ -63,12 +63,16 @@ def serve_sharded(
         else session.joined_ray(ray_address)
     )
     with ray, launcher.running():
-        run_server(launcher.load, replace(settings, batch_threads=ROUTER_THREADS), source=source, watch=watch)
+        run_server(launcher.load, front_settings(settings), source=source, watch=watch)
+
+
+def front_settings(settings: Settings) -> Settings:
+    """However cheap a request is, the router waits for the network, which the event loop must never do."""
+    return replace(settings, batch_threads=_ROUTER_THREADS, max_inline_cost=0.0)
 
 
 def shard_settings(front: Settings) -> Settings:
     """The front server enforces the limits. Shards must not refuse the parts of what it has accepted."""
-    ids = max(front.limits.max_ids, front.limits.max_steps) + LARGEST_MESSAGE_SIZE // 4
     cert, key = (path and path.absolute() for path in (front.tls_cert, front.tls_key))
     return Settings(
         name=front.name,
@@ -76,12 +80,13 @@ def shard_settings(front: Settings) -> Settings:
         limits=Limits(
             max_message_size=LARGEST_MESSAGE_SIZE,
             max_reply_size=LARGEST_MESSAGE_SIZE,
-            max_ids=ids,
+            max_ids=LARGEST_MESSAGE_SIZE,
             max_steps=front.limits.max_steps,
         ),
         max_queue=front.max_queue,
         max_queue_size=front.max_queue_size + LARGEST_MESSAGE_SIZE,
         max_batch_cost=front.max_batch_cost,
+        max_inline_cost=front.max_inline_cost,
         tls_cert=cert,
         tls_key=key,
         tls_client_ca=front.tls_client_ca and cert,
