@@ -85,7 +85,6 @@ def speed() -> bool:
         }
         models = {
             "ragbag": load(lstm),
-            "two threads": load(lstm, threads=2),
             "other range": load(lstm, reduce_range=not reduce_range),
             "fp32": load(lstm, dtype="fp32"),
         }
@@ -93,6 +92,11 @@ def speed() -> bool:
             {name: peer.call(sequences) for name, peer in peers.items()}
             | {name: partial(model.encode, "rnn", sequences) for name, model in models.items()},
             rounds=15,
+        )
+        # Longer turns, to measure a busy pool and not the waking of an idle core.
+        by_threads = interleave(
+            {str(n): partial(load(lstm, threads=n).encode, "rnn", sequences) for n in (1, 2)},
+            turn_seconds=0.1,
         )
         ours = seconds["ragbag"]
         ratios.append(min(seconds[name] for name in peers) / ours)
@@ -106,7 +110,7 @@ def speed() -> bool:
             [
                 label,
                 f"{billions / ours:.0f} ({billions / ours / int8_peak:.0%})",
-                f"{ours / seconds['two threads']:.2f}×",
+                f"{by_threads['1'] / by_threads['2']:.2f}×",
                 f"{ours / seconds['other range']:.2f}×",
                 f"{billions / seconds['fp32']:.0f} ({billions / seconds['fp32'] / fp32_peak:.0%})",
                 f"{min(seconds['torch fp32'], seconds['ORT fp32']) / seconds['fp32']:.2f}×",
