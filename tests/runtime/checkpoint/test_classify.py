@@ -121,5 +121,18 @@ def test_a_matrix_inside_an_unknown_object_loads_when_asked_for(tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_graph_models_sparse_matrix_is_skipped(tmp_path, is_live):
+    state = {
+        "item.weight": torch.tensor(T),
+        "adjacency": torch.eye(4).to_sparse(),
+        "sessions": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+    }
+    checkpoint = read_checkpoint(state if is_live else saved(state, tmp_path / "model.pt"))
+    assert list(checkpoint.tables) == ["item"]
+    assert "sparse" in reasons(checkpoint)["adjacency"]
+
+
 def test_a_name_that_is_not_unicode_becomes_text():
     assert list(read_checkpoint({"caf\udce9": torch.tensor(T)}).tables) == ["caf\\udce9"]

@@ -12,7 +12,7 @@ from ragbag.runtime.checkpoint.entries import Entry
 from ragbag.runtime.checkpoint.forms import Saved
 from ragbag.runtime.checkpoint.naming import WEIGHT, Namer, below, unique
 from ragbag.runtime.checkpoint.rebuild import PackedParameters
-from ragbag.runtime.checkpoint.tensors import Renormalized, Tensor, Unreadable
+from ragbag.runtime.checkpoint.tensors import Exotic, Renormalized, Tensor, Unreadable
 from ragbag.runtime.checkpoint.walk import OPTIMIZER, is_optimizer_key
 from ragbag.runtime.names import assign, find_all
 
@@ -118,6 +118,8 @@ def _reason(entry: Entry, keys: _Keys) -> str | None:
     matrix = _MATRIX.fullmatch(entry.key)
     if not entry.layer and matrix and (entry.root, f"{matrix[1] or ''}bias") in keys:
         return "weight of a Linear (it has a bias)"
+    if isinstance(value, Exotic) and not WEIGHT.search(entry.key):
+        return value.fault.removeprefix("is ")
     if _ATTENTION.search(entry.key):
         return "weight of a MultiheadAttention"
     if fused.is_byte_matrix(entry):

@@ -55,6 +55,8 @@ def _tensor(torch: Any, value: Any) -> Tensor:
     kind, dtype = type(value).__name__, str(value.dtype).removeprefix("torch.")
     if torch.nn.parameter.is_lazy(value):
         return rebuild.no_data((), dtype)
+    if value.is_nested:
+        return rebuild.not_dense((), dtype, "nested tensor")
     shape = tuple(value.shape)
     if kind == "UInt4Tensor":
         return _tensor(torch, value.elem)

@@ -10,7 +10,7 @@ from ragbag.core.errors import quoted
 from ragbag.runtime.checkpoint.elements import CARRIERS
 from ragbag.runtime.checkpoint.packed import Affine
 from ragbag.runtime.checkpoint.pickles import Placeholder, as_bytes
-from ragbag.runtime.checkpoint.tensors import Strided, Tensor, Tiled, Unreadable, covers, row_major
+from ragbag.runtime.checkpoint.tensors import Exotic, Strided, Tensor, Tiled, Unreadable, covers, row_major
 from ragbag.runtime.extents import Damaged, Extent
 
 
@@ -40,8 +40,8 @@ def one_share(shape: Sequence[int], dtype: str) -> Unreadable:
     return Unreadable(shape, dtype, "holds only one rank's shard", remedy)
 
 
-def not_dense(shape: Sequence[int], dtype: str, kind: str) -> Unreadable:
-    return Unreadable(
+def not_dense(shape: Sequence[int], dtype: str, kind: str) -> Exotic:
+    return Exotic(
         shape,
         dtype,
         f"is a {quoted(kind)[1:-1]}, which ragbag cannot read",

@@ -62,6 +62,10 @@ class Unreadable(Tensor):
         raise CheckpointError(f"a tensor that a table needs {self.fault}. {self.remedy}")
 
 
+class Exotic(Unreadable):
+    """A tensor of a kind that tables seldom are, such as a graph's sparse adjacency matrix."""
+
+
 class InMemory(Tensor):
     """A numpy array. `dtype` names the type whose bits it carries, if that is not its own."""
 
