@@ -1,4 +1,6 @@
-"""The server's CPU time a request, beside its peers. Run as `serving.py [small] [rmc2] [lstm]`. Linux only.
+"""The server's CPU time a request, beside its peers. Linux only.
+
+    python benchmarks/serving.py [small] [rmc2] [lstm] [overload]
 
 Every server is a real process with one kernel thread. They take turns under the same client, and the time
 counts all threads of the server's process, in user and kernel mode.
@@ -21,10 +23,13 @@ import numpy as np
 from harness import cpu_name, print_markdown, verdict
 
 import ragbag
+from ragbag.client.load import Load, Report, run_load
+from ragbag.client.workloads import Workload
 from ragbag.core.requests import encode_request, lookup_request
 from ragbag.kernels.table import PackedTable
 from ragbag.quant.tables import quantize_table
 from ragbag.runtime.parts import ModelParts, RunOptions
+from ragbag.server.metrics import proportional_memory
 from ragbag.wire.responses import encode_result, response_head
 
 ROUNDS, TURN_SECONDS = 7, 0.25
@@ -191,15 +196,17 @@ async def rmc2(stack: AsyncExitStack, folder: Path) -> None:
         verdict(f"{name} CPU over Model.lookup's", result[name].cpu / result["Model.lookup"].cpu, at_most=1.3)
 
 
-async def lstm(stack: AsyncExitStack, folder: Path) -> None:
-    inputs, hidden, steps = 64, 128, 50
+def lstm_bundle(folder: Path, inputs: int, hidden: int) -> Path:
     shapes = {"weight_ih_l0": (inputs,), "weight_hh_l0": (hidden,), "bias_ih_l0": (), "bias_hh_l0": ()}
     arrays = {f"rnn.{key}": rng.uniform(-0.1, 0.1, (4 * hidden, *shape)) for key, shape in shapes.items()}
     arrays["item.weight"] = rng.standard_normal((100_000, inputs))
-    ragbag.load({key: array.astype(np.float32) for key, array in arrays.items()}).save(
-        bundle := folder / "lstm.ragbag"
-    )
-    histories = (rng.integers(100_000, size=(1, rng.integers(1, steps + 1))) for _ in range(1024))
+    ragbag.load({key: array.astype(np.float32) for key, array in arrays.items()}).save(folder / "lstm.ragbag")
+    return folder / "lstm.ragbag"
+
+
+async def lstm(stack: AsyncExitStack, folder: Path) -> None:
+    bundle = lstm_bundle(folder, 64, 128)
+    histories = (rng.integers(100_000, size=(1, rng.integers(1, 51))) for _ in range(1024))
     requests = [encode_request("rnn", history, "item", None, False) for history in histories]
     servers = {"off": start_ragbag(stack, bundle, "--max-batch-cost", 0), "on": start_ragbag(stack, bundle)}
     turns = {
@@ -215,8 +222,45 @@ async def lstm(stack: AsyncExitStack, folder: Path) -> None:
         verdict(f"{transport} requests a CPU-second, batching on over off", off.cpu / on.cpu, at_least=1)
 
 
+async def overload(stack: AsyncExitStack, folder: Path) -> None:
+    """Requests costly enough that one generator can send three times what the server can answer."""
+    queue = 64
+    ours = start_ragbag(stack, lstm_bundle(folder, 128, 256), "--max-queue", queue)
+    workload = Workload(features=["item"], lstm="rnn", batch=4, length=50)
+
+    async def send(stream: bool, **load) -> Report:
+        client = ragbag.AsyncClient(ours.address, stream=stream, retries=0)
+        return await asyncio.to_thread(run_load, client, workload, Load(warmup=0.5, **load))
+
+    capacity = (await send(True, concurrency=16, duration=1)).throughput
+    rows, growth, waits = [], [], []
+    for transport in ("unary", "stream"):
+        memory = []
+        for seconds in (1, 4):
+            report = await send(transport == "stream", rate=3 * capacity, duration=seconds)
+            memory.append(proportional_memory(ours.pid) / 1e6)
+            p99 = report.latency_ms["p99"]
+            waits.append(p99 / 1000 / (queue / report.throughput))
+            rows.append(
+                [
+                    transport,
+                    seconds,
+                    report.sent,
+                    report.answered,
+                    report.errors,
+                    f"{p99:.0f}",
+                    f"{memory[-1]:.1f}",
+                ]
+            )
+        growth.append(memory[1] / memory[0])
+    print(f"\nThree times a capacity of {capacity:.0f} requests a second, with --max-queue {queue}")
+    print_markdown(["transport", "seconds", "sent", "answered", "refused", "p99 (ms)", "memory (MB)"], rows)
+    verdict("memory after the long run over the short", max(growth), at_most=1.05)
+    verdict("p99 over the time to answer one full queue", max(waits), at_most=2)
+
+
 async def main() -> None:
-    cases = {case.__name__: case for case in (small, rmc2, lstm)}
+    cases = {case.__name__: case for case in (small, rmc2, lstm, overload)}
     print(cpu_name())
     for name in sys.argv[1:] or cases:
         async with AsyncExitStack() as stack:

@@ -83,6 +83,7 @@ def _options(settings: Settings, shares_port: bool) -> list[tuple[str, int]]:
         ("grpc.so_reuseport", shares_port),
         ("grpc.max_receive_message_length", settings.limits.max_message_size),
         # When the loop is saturated, calls wait in gRPC's core, where the queue's limit cannot see them.
+        # grpcio honours these from 1.82, which sets its floor.
         ("grpc.server.max_pending_requests", backlog),
         ("grpc.server.max_pending_requests_hard_limit", backlog),
         # Lets clients probe a connection, as ours do, without being sent away for it.
