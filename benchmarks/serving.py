@@ -233,14 +233,13 @@ async def overload(stack: AsyncExitStack, folder: Path) -> None:
         return await asyncio.to_thread(run_load, client, workload, Load(warmup=0.5, **load))
 
     capacity = (await send(True, concurrency=16, duration=1)).throughput
-    rows, growth, waits = [], [], []
+    rows, growth, slowing = [], [], []
     for transport in ("unary", "stream"):
-        memory = []
+        memory, p99 = [], []
         for seconds in (1, 4):
             report = await send(transport == "stream", rate=3 * capacity, duration=seconds)
             memory.append(proportional_memory(ours.pid) / 1e6)
-            p99 = report.latency_ms["p99"]
-            waits.append(p99 / 1000 / (queue / report.throughput))
+            p99.append(report.latency_ms["p99"])
             rows.append(
                 [
                     transport,
@@ -248,15 +247,17 @@ async def overload(stack: AsyncExitStack, folder: Path) -> None:
                     report.sent,
                     report.answered,
                     report.errors,
-                    f"{p99:.0f}",
+                    f"{p99[-1]:.0f}",
                     f"{memory[-1]:.1f}",
                 ]
             )
         growth.append(memory[1] / memory[0])
+        slowing.append(p99[1] / p99[0])
     print(f"\nThree times a capacity of {capacity:.0f} requests a second, with --max-queue {queue}")
     print_markdown(["transport", "seconds", "sent", "answered", "refused", "p99 (ms)", "memory (MB)"], rows)
     verdict("memory after the long run over the short", max(growth), at_most=1.05)
-    verdict("p99 over the time to answer one full queue", max(waits), at_most=2)
+    # A backlog that grew without bound would make this 4.
+    verdict("p99 of the long run over the short", max(slowing), at_most=1.5)
 
 
 async def main() -> None:

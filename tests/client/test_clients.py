@@ -207,6 +207,25 @@ def test_an_async_client_refuses_a_second_event_loop(server):
             asyncio.run(client._client.describe())
 
 
+LOOP_AFTER_LOOP = """
+import asyncio, sys, ragbag
+
+async def ask():
+    async with ragbag.AsyncClient(sys.argv[1], stream=True) as client:
+        await client.lookup({"T": [1]})
+
+for _ in range(20):
+    asyncio.run(ask())
+"""
+
+
+def test_a_closed_async_client_leaves_nothing_for_the_next_event_loop(server):
+    command = [sys.executable, "-c", LOOP_AFTER_LOOP, server.address]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert run.returncode == 0
+    assert "Traceback" not in run.stderr
+
+
 FORKING = """
 import os, sys, ragbag
 

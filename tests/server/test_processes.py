@@ -19,6 +19,8 @@ from safetensors.numpy import save
 from support.server import PATIENCE, ServerProcess, wait_until
 
 import ragbag
+from ragbag.runtime.parts import RunOptions
+from ragbag.server import shared_model
 from ragbag.server.watch import Watch, fingerprint
 
 with_one_worker_and_two = pytest.mark.parametrize("workers", [1, 2])
@@ -190,6 +192,13 @@ def test_a_client_spreads_over_workers_and_a_dead_one_is_replaced(path):
         assert len(workers_of(server) - original) == 2
         assert server.metric("ragbag_worker_restarts_total") == server.metric("ragbag_workers") == 2
         assert server.metric("ragbag_requests_total", status="OK") > 20
+
+
+@pytest.mark.parametrize(("asked", "workers", "threads"), [(None, 2, 2), (None, 8, 1), (3, 2, 3)])
+def test_workers_divide_the_available_cores(monkeypatch, asked, workers, threads):
+    monkeypatch.setattr(shared_model, "available_threads", lambda: 4)
+    recipe = shared_model.Recipe(RunOptions(threads=asked), in_memory=True)
+    assert recipe.for_each_of(workers).options.threads == threads
 
 
 @needs_proc

@@ -151,13 +151,13 @@ def test_closing_a_stream_cancels_its_requests(rig):
 
 @on_both_transports
 @pytest.mark.parametrize("limit", [{"max_queue": 3}, {"max_queue_size": 3 * 24}], ids=["count", "bytes"])
-def test_a_full_queue_refuses_at_once_and_is_not_retried(rig, limit, stream):
+def test_a_full_queue_refuses_at_once_and_is_not_retried(rig, limit, stream, caplog):
     engine = rig.start(**limit)
     accepted = [rig.hold(), rig.ask(1), rig.ask(2)]
     rig.wait_for_queue(3)
     with pytest.raises(Overloaded, match="queue is full"):
         rig.ask(3, stream=stream).result()
-    assert rig.ended_as("RESOURCE_EXHAUSTED") == 1
+    assert rig.ended_as("RESOURCE_EXHAUSTED") == caplog.text.count("refusing requests") == 1
     engine.release()
     assert [reply.result()["T"][0, 0] for reply in accepted] == [1, 2, 3]
     assert rig.ask(3, stream=stream).result()["T"][0, 0] == 4

@@ -64,10 +64,12 @@ class AsyncClient(BaseClient[AsyncStream]):
         return cast(TopK, await self._execute(top_k_request(table, queries, k, metric, exclude)))
 
     async def close(self) -> None:
-        for connection in self._take_pool():
+        async def close_one(connection: Connection[AsyncStream]) -> None:
             if connection.stream:
-                connection.stream.close(self._closed_error())
+                await connection.stream.close(self._closed_error())
             await connection.channel.close()
+
+        await asyncio.gather(*map(close_one, self._take_pool()))
 
     async def __aenter__(self) -> Self:
         return self

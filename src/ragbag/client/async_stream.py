@@ -16,6 +16,7 @@ from ragbag.wire.requests import Encoded
 from ragbag.wire.responses import Reply
 
 _Pending = asyncio.Future[Reply | RagbagError]
+_CLOSE_SECONDS = 0.25
 
 
 class AsyncStream:
@@ -25,7 +26,8 @@ class AsyncStream:
         self._has_unsent = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._rpc = open_stream()
-        self._tasks = [self._loop.create_task(self._read()), self._loop.create_task(self._write())]
+        self._reader = self._loop.create_task(self._read())
+        self._writer = self._loop.create_task(self._write())
 
     @property
     def ended(self) -> bool:
@@ -53,11 +55,22 @@ class AsyncStream:
             raise outcome
         return outcome
 
-    def close(self, error: RagbagError | None) -> None:
+    async def close(self, error: RagbagError) -> None:
+        """Ends in good order if it can: gRPC reports a cancellation later, perhaps to a loop that has closed."""
+        abandoned = self._calls.fail(error)
+        _settle(abandoned)
+        self._has_unsent.set()
+        try:
+            if not abandoned:
+                await asyncio.wait([self._reader], timeout=_CLOSE_SECONDS)
+        finally:
+            self._abort(error)
+
+    def _abort(self, error: RagbagError | None) -> None:
         _settle(self._calls.fail(error))
         self._rpc.cancel()
-        for task in self._tasks:
-            task.cancel()
+        self._reader.cancel()
+        self._writer.cancel()
 
     def _expire(self, pending: _Pending) -> None:
         _settle([(pending, too_late(self._address))])
@@ -66,7 +79,7 @@ class AsyncStream:
         # The reader learns why the stream broke, and tells the callers.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError, grpc.aio.BaseError):
             self._calls.read_metadata(await self._rpc.initial_metadata())
-            while True:
+            while not self.ended:
                 await self._has_unsent.wait()
                 self._has_unsent.clear()
                 while self._calls.has_unsent:
@@ -74,6 +87,7 @@ class AsyncStream:
                     _settle(refused)
                     if message:
                         await self._rpc.write(message)
+            await self._rpc.done_writing()
 
     async def _read(self) -> None:
         failure = None
@@ -83,7 +97,7 @@ class AsyncStream:
         except grpc.RpcError as error:
             failure = from_stream_error(error, self._address)
         finally:
-            self.close(failure)
+            self._abort(failure)
 
 
 def _settle(outcomes: Iterable[tuple[_Pending, Reply | RagbagError]]) -> None:

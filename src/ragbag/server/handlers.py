@@ -36,6 +36,15 @@ async def abort(context: Any, error: RagbagError) -> NoReturn:
     raise AssertionError("abort() always raises")
 
 
+def _fail(context: Any, error: RagbagError) -> bytes:
+    """As `abort`, without its exception, whose traceback keeps the request until the next collection."""
+    code, details, metadata = as_status(error)
+    context.set_code(code)
+    context.set_details(details)
+    context.set_trailing_metadata(metadata)
+    return b""
+
+
 def _unary(service: Service, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
     decode, limits, workers = DECODERS[method], service.limits, service.settings.workers
 
@@ -49,10 +58,10 @@ def _unary(service: Service, method: Method) -> Callable[[bytes, Any], Awaitable
                 refusal = as_ragbag_error(error)
         if refusal is not None:
             service.count_refusal(method.field, refusal)
-            await abort(context, refusal)
+            return _fail(context, refusal)
         outcome = await service.run(call)
         if isinstance(outcome, RagbagError):
-            await abort(context, outcome)
+            return _fail(context, outcome)
         return b"".join(encode_outcome(call, outcome, workers))
 
     return handle
@@ -63,7 +72,7 @@ async def _describe(service: Service, data: bytes, context: Any) -> bytes:
         message = parse(pb.DescribeRequest, data)
         description = service.describe(message.model, message.revision)
     except RagbagError as error:
-        await abort(context, error)
+        return _fail(context, error)
     return encode_description(
         description, service.name, service.limits, service.settings.workers
     ).SerializeToString()

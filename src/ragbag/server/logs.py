@@ -1,4 +1,4 @@
-"""Log lines on standard error: one an event, and none for a request unless the server is at fault."""
+"""Log lines on standard error, one an event."""
 
 import logging
 import time

@@ -4,6 +4,7 @@ Everything here runs on the event loop's thread.
 """
 
 import asyncio
+import logging
 import math
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,10 @@ from ragbag.server.skipped import SkipCounter
 from ragbag.wire.errors import RevisionMismatch
 from ragbag.wire.limits import past_limit
 from ragbag.wire.methods import METHOD_OF_REQUEST
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_WARNINGS = 60.0
 
 
 class Call(Ticket):
@@ -42,6 +47,7 @@ class Service:
         self.limits = settings.limits
         self.draining = False
         self._counts = counts
+        self._next_warning = 0.0
         self._skips = SkipCounter()
         self._engine: Engine | None = None
         self.queued = self._queued_bytes = 0
@@ -139,6 +145,10 @@ class Service:
     def count_refusal(self, method: str, error: RagbagError) -> None:
         """Counts a request that was never accepted. `method` is one of `counters.METHOD_LABELS`."""
         self._counts[counters.REQUESTS[method][error.status]] += 1
+        log.debug("refused a %s request: %s", method, error)
+        if isinstance(error, Overloaded) and monotonic() >= self._next_warning:
+            self._next_warning = monotonic() + _SECONDS_BETWEEN_WARNINGS
+            log.warning("refusing requests: %s", error)
 
     def close(self) -> None:
         self._batcher.close(timeout=1.0)
