@@ -257,6 +257,15 @@ def test_an_unreadable_message_ends_a_stream_after_its_earlier_calls(rig):
     assert failure.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
+def test_an_oversized_message_ends_a_stream_with_an_error(rig):
+    rig.start(limits=Limits(max_message_size=1024))
+    responses = rig.raw_stream(call_of(1, encode_request(lookup_of(*[1] * 200)).payload))
+    assert ("ragbag-max-message-bytes", "1024") in responses.initial_metadata()
+    with pytest.raises(grpc.RpcError) as failure:
+        next(responses)
+    assert failure.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
 def test_a_client_that_reads_no_answers_is_no_longer_read(rig):
     engine = rig.start().release()
     payload = encode_request(lookup_request({"wide": [[]] * 2048}, None, "error")).payload

@@ -56,7 +56,7 @@ class AsyncStream:
         return outcome
 
     async def close(self, error: RagbagError) -> None:
-        """Ends in good order if it can: gRPC reports a cancellation later, perhaps to a loop that has closed."""
+        """Ends in good order if it can: gRPC reports a cancellation later, perhaps to a closed loop."""
         abandoned = self._calls.fail(error)
         _settle(abandoned)
         self._has_unsent.set()

@@ -7,11 +7,12 @@ from ragbag.core.errors import InvalidRequest, RagbagError, Unavailable
 from ragbag.core.results import Result
 from ragbag.runtime.batcher import as_ragbag_error
 from ragbag.server.service import Call, Service
-from ragbag.wire.decoding import DECODERS, decode_stream_message, refuse_unknown_fields
+from ragbag.wire.decoding import DECODERS, decode_stream_message
 from ragbag.wire.errors import as_message, as_status
 from ragbag.wire.framing import Parts
 from ragbag.wire.methods import MAX_MESSAGE_KEY, METHOD_OF_FIELD
 from ragbag.wire.outbox import Outbox
+from ragbag.wire.requests import refuse_unknown_fields
 from ragbag.wire.responses import encode_result, response_head
 
 _ERROR_FIELD = 3
