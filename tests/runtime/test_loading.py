@@ -118,6 +118,17 @@ def test_a_module_answers_as_it_does_in_torch():
     assert model.describe().assumed_pooling == {"user", "item"}
 
 
+def test_a_padding_row_that_is_not_zero_is_returned_by_an_embedding_but_not_by_a_bag():
+    weight, ids = torch.tensor(T), torch.arange(4)
+    layers = {
+        "plain": torch.nn.Embedding.from_pretrained(weight, padding_idx=1),
+        "bag": torch.nn.EmbeddingBag.from_pretrained(weight, padding_idx=1),
+    }
+    model = ragbag.load(torch.nn.ModuleDict(layers), dtype="fp32")
+    np.testing.assert_array_equal(rows_of(model, "plain"), layers["plain"](ids))
+    np.testing.assert_array_equal(rows_of(model, "bag"), layers["bag"](ids, ids))
+
+
 def test_options_override_the_file_and_a_features_own_settings_override_globs():
     features = {"last": Feature("item", pooling="max"), "user": Feature("user", padding_id=3)}
     model = ragbag.load(Net(), pooling="sum", padding_id={"item": None, "last": 1}, features=features)

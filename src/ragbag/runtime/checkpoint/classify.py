@@ -191,9 +191,11 @@ def _table(entry: Entry) -> SourceTable:
         )
     if layer.max_norm is not None:
         tensor = Renormalized(tensor, float(layer.max_norm), float(layer.norm_type))
-    return SourceTable(
-        entry.path, tensor, layer.pooling, layer.padding_id, records_padding=layer.records_padding
-    )
+    padding_id = layer.padding_id
+    # nn.Embedding, unlike a bag, returns its padding row, and initializers often leave that row non-zero.
+    if layer.pooling is None and padding_id is not None and tensor.floats(padding_id, padding_id + 1).any():
+        padding_id = None
+    return SourceTable(entry.path, tensor, layer.pooling, padding_id, records_padding=layer.records_padding)
 
 
 def _nothing_found(path: Path | None, skipped: Sequence[Skipped]) -> CheckpointError:
