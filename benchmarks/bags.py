@@ -80,7 +80,9 @@ def torch_bags(shape: Shape, tables: dict[str, PackedTable]) -> Contender:
 def touch_rows() -> Any:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(__file__).with_name("touch_rows.cpp")
-        subprocess.run(["c++", "-O2", "-shared", "-fPIC", source, "-o", f"{folder}/touch.so"], check=True)
+        subprocess.run(
+            ["c++", "-O3", "-std=c++17", "-shared", "-fPIC", source, "-o", f"{folder}/touch.so"], check=True
+        )
         function = ctypes.CDLL(f"{folder}/touch.so").touch_rows
     function.argtypes = [
         *[ctypes.c_void_p] * 2,

@@ -1,28 +1,37 @@
 // The limit for any bag kernel: reads one byte of each cache line of each row, and computes nothing.
 #include <cstdint>
 
-template <int kLines>
+// A row that is not a whole number of lines may reach into one more, which its last byte covers.
+template <int kLines, bool kStraddles>
 static uint64_t touch_table(const uint8_t* data, int64_t stride, const int32_t* ids, int64_t count,
                             int64_t far, int64_t near) {
-  const int64_t lines = kLines ? kLines : (stride + 63) / 64;
-  const auto prefetch = [&](int32_t id) {
-    for (int64_t line = 0; line < lines; ++line) __builtin_prefetch(data + id * stride + 64 * line);
-    __builtin_prefetch(data + id * stride + stride - 1);
-  };
   uint64_t sum = 0;
+  const auto each_line = [&](int32_t id, auto use) {
+    const uint8_t* row = data + id * stride;
+    for (int line = 0; line < kLines; ++line) use(row + 64 * line);
+    if (kStraddles) use(row + stride - 1);
+  };
+  const auto prefetch = [](const uint8_t* byte) { __builtin_prefetch(byte); };
   for (int64_t i = 0; i < count; ++i) {
-    if (far && i + far < count) prefetch(ids[i + far]);
-    if (near && i + near < count) prefetch(ids[i + near]);
-    const uint8_t* row = data + ids[i] * stride;
-    for (int64_t line = 0; line < lines; ++line) sum += row[64 * line];
-    sum += row[stride - 1];
+    if (far && i + far < count) each_line(ids[i + far], prefetch);
+    if (near && i + near < count) each_line(ids[i + near], prefetch);
+    each_line(ids[i], [&](const uint8_t* byte) { sum += *byte; });
   }
   return sum;
 }
 
+template <int kLines = 1>
+static auto touch_for(int64_t stride) {
+  if constexpr (kLines < 8) {
+    if (stride / 64 > kLines) return touch_for<kLines + 1>(stride);
+  }
+  return stride % 64 && 64 % stride ? touch_table<kLines, true> : touch_table<kLines, false>;
+}
+
+// For the benchmark's rows: at most 512 bytes, which never span more lines than touch_for covers.
 extern "C" uint64_t touch_rows(const uint8_t* const* tables, const int64_t* counts, int64_t table_count,
                                int64_t stride, const int32_t* ids, int64_t far, int64_t near) {
-  const auto touch = stride <= 64 ? touch_table<1> : stride <= 128 ? touch_table<2> : touch_table<0>;
+  const auto touch = touch_for(stride);
   uint64_t sum = 0;
   for (int64_t t = 0; t < table_count; ids += counts[t++])
     sum += touch(tables[t], stride, ids, counts[t], far, near);

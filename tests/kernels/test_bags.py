@@ -214,3 +214,12 @@ def test_embedding_bag_reads_any_float_array():
         assert embedding_bag(table, [[0, 3]]).tolist() == [[5, 50]]
     with pytest.raises(InvalidRequest, match="float array"):
         embedding_bag(T.astype(np.uint8), [0])
+
+
+def test_a_large_result_is_not_reused_while_a_view_of_it_lives():
+    model = model_of({"t": np.repeat(np.arange(8.0)[:, None], 256, axis=1)})
+    views = []
+    for row in range(8):
+        model.lookup({"t": np.zeros(300, int)})
+        views.append(model.lookup({"t": np.full(300, row)})["t"][10:])
+    assert [np.unique(view).tolist() for view in views] == [[row] for row in range(8)]

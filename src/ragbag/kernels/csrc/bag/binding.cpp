@@ -6,11 +6,11 @@
 #include <nanobind/stl/vector.h>
 
 #include "bag/batch.h"
+#include "bag/results.h"
 
 namespace rb {
 namespace {
 
-using Floats = Array<float, nb::ndim<1>>;
 using Weights = std::optional<Array<const float, nb::ndim<1>>>;
 using Rate = std::pair<double, double>;
 // table, pooling, padding id, weighted, (compute, memory) seconds an id, and a bag
@@ -50,15 +50,6 @@ void init_job(Job* self, const Plan& plan, IntArray ids, IntArray lengths, Weigh
   new (self) Job{nb::find(plan), ids, lengths, weights,
                  BagRequest(plan.plan, int_view(ids), ids.size(), int_view(lengths), lengths.size(),
                             weights ? weights->data() : nullptr)};
-}
-
-// Aligned, so that no vector store crosses a cache line and threads rarely share one.
-nb::object new_result(int64_t size, float** data) {
-  char* memory = static_cast<char*>(std::malloc(size * sizeof(float) + kCacheLine));
-  if (!memory) throw std::bad_alloc();
-  nb::capsule owner(memory, [](void* p) noexcept { std::free(p); });
-  *data = reinterpret_cast<float*>(memory + (-reinterpret_cast<uintptr_t>(memory) & (kCacheLine - 1)));
-  return nb::ndarray<nb::numpy, float, nb::ndim<1>>(*data, {size_t(size)}, owner).cast();
 }
 
 // One flat result a job, or None for a job with an id out of range.
