@@ -166,7 +166,7 @@ nb::object gather(nb::handle x, int64_t signed_dim, nb::handle positions, const 
   const int threads = machine.threads(seconds(chosen), thread_limit);
 
   uint8_t* out;
-  const nb::object result = source.allocate_like(index.ndim, index.shape, &out);
+  const nb::object block = allocate(static_cast<double>(flat.items()) * source.item_bytes, &out);
   // Where the samples misled `auto`, a piece is done again. An algorithm that was asked for is never swapped.
   const auto run = [&](int64_t first, int64_t stop) {
     if (chosen == kRows && by_rows.run(kernels.rows, first, stop, out)) return true;
@@ -183,7 +183,7 @@ nb::object gather(nb::handle x, int64_t signed_dim, nb::handle positions, const 
     });
   }
   if (failed) return nb::none();
-  return nb::make_tuple(result, kAlgorithmNames[chosen]);
+  return nb::make_tuple(source.wrap(block, out, index.ndim, index.shape), kAlgorithmNames[chosen]);
 }
 
 const Binding binding([](nb::module_& m) {

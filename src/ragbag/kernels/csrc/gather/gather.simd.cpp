@@ -37,11 +37,19 @@ struct Sparse {
   static RB_INLINE bool lines(const Plane& plane, Axis columns, int64_t choices, int64_t stride) {
     return for_each_line(
         plane, [=](const uint8_t* source, const uint8_t* index, uint8_t* out) __attribute__((always_inline)) {
-          _Pragma("GCC unroll 4") for (int64_t j = 0; j < columns.size; ++j) {
+          const auto pick = [&](int64_t j) __attribute__((always_inline)) {
             const int64_t id = read_once<Index>(index + j * columns.index_stride);
             if (out_of_range(id, choices)) return false;
             write_unaligned(out + j * sizeof(Item),
                             read_unaligned<Item>(source + j * columns.source_stride + id * stride));
+            return true;
+          };
+          int64_t j = 0;
+          for (; j + 4 <= columns.size; j += 4) {
+            if (!(pick(j) && pick(j + 1) && pick(j + 2) && pick(j + 3))) return false;
+          }
+          for (; j < columns.size; ++j) {
+            if (!pick(j)) return false;
           }
           return true;
         });

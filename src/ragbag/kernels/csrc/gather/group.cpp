@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <deque>
-#include <functional>
 #include <optional>
 #include <vector>
 
@@ -29,6 +27,18 @@ struct Task {
   // For an addition, the rows that the result starts from.
   const uint8_t* initial = nullptr;
   int64_t initial_stride = 0;
+
+  void split_into(std::vector<Task>& tasks) const {
+    // An addition stays whole, so that repeated ids add up in their order.
+    if (initial) return tasks.push_back(*this);
+    const int64_t step = kBytesPerTask / larger(moves.row_bytes, kCacheLine) + 1;
+    for (int64_t first = 0; first < moves.count; first += step) {
+      RowMoves& piece = tasks.emplace_back(*this).moves;
+      piece.out += first * moves.row_bytes;
+      piece.ids = moves.ids.from(first);
+      piece.count = lesser(step, moves.count - first);
+    }
+  }
 
   bool run() const {
     const int64_t bytes = moves.row_bytes;
@@ -73,29 +83,20 @@ std::optional<Addend> addend_of(const Operand& array) {
 
 class Group {
  public:
+  explicit Group(size_t size) { members_.reserve(size); }
+
   // These return false for arguments that Python must convert or refuse.
   bool add_selection(nb::handle array_object, nb::handle index_object) {
-    const Operand &array = open(array_object), &index = open(index_object);
-    std::optional<RowMoves> moves = moves_for(array, index);
+    const Operand array(array_object), index(index_object);
+    const std::optional<RowMoves> moves = moves_for(array, index);
     if (!moves) return false;
-    int64_t shape[kMaxAxes];
-    std::copy_n(array.shape, array.ndim, shape);
-    shape[0] = moves->count;
-    results_.append(array.allocate_like(array.ndim, shape, &moves->out));
-    const int64_t bytes = moves->row_bytes, step = kBytesPerTask / larger(bytes, kCacheLine) + 1;
-    const RowKernel kernel = bytes ? kernels_.select_for(bytes) : only_check_ids;
-    for (int64_t first = 0; first < moves->count; first += step) {
-      RowMoves& piece = tasks_.emplace_back(Task{kernel, *moves}).moves;
-      piece.out += first * bytes;
-      piece.ids = piece.ids.from(first);
-      piece.count = lesser(step, piece.count - first);
-    }
+    add_member(array, moves->count,
+               {moves->row_bytes ? kernels_.select_for(moves->row_bytes) : only_check_ids, *moves});
     return true;
   }
 
-  // One task an array, so that repeated ids add up in their order.
   bool add_addition(nb::handle array_object, nb::handle index_object, nb::handle update_object) {
-    const Operand &array = open(array_object), &index = open(index_object), &update = open(update_object);
+    const Operand array(array_object), index(index_object), update(update_object);
     std::optional<RowMoves> moves = moves_for(array, index);
     if (!moves || contiguous_row_bytes(update) < 0 || update.kind != array.kind ||
         update.item_bytes != array.item_bytes || update.shape[0] != moves->count ||
@@ -107,32 +108,38 @@ class Group {
     if (!addend) return false;
     moves->from = update.data;
     moves->from_stride = update.strides[0];
-    results_.append(array.allocate_like(array.ndim, array.shape, &moves->out));
     const int64_t bytes = moves->row_bytes;
-    tasks_.push_back(bytes ? Task{kernels_.add_for(bytes, *addend), *moves, array.data, array.strides[0]}
-                           : Task{only_check_ids, *moves});
-    bytes_ += 2.0 * moves->rows * bytes;
+    add_member(array, moves->rows,
+               bytes ? Task{kernels_.add_for(bytes, *addend), *moves, array.data, array.strides[0]}
+                     : Task{only_check_ids, *moves});
+    traffic_ += 2.0 * moves->rows * bytes;
     return true;
   }
 
   // The results, or None for an id out of range.
   nb::object run(const Machine& machine, nb::handle thread_limit) {
-    const int threads = machine.threads(machine.seconds(rows_ * kInstructionsPerRow, bytes_), thread_limit);
-    std::atomic<bool> failed{false};
-    {
-      nb::gil_scoped_release released;
-      std::stable_sort(tasks_.begin(), tasks_.end(), [](const Task& a, const Task& b) {
-        return std::less<RowKernel>()(a.kernel, b.kernel);
-      });
-      parallel_for(tasks_.size(), threads, [&](int64_t i) {
-        if (!tasks_[i].run()) failed = true;
-      });
+    // One block for all. Freeing many would shrink the heap, and the next call would fault its pages in
+    // again.
+    uint8_t* memory;
+    const nb::object block = allocate(result_bytes_, &memory);
+    for (Member& member : members_) member.task.moves.out = memory + static_cast<int64_t>(member.offset);
+    const int threads = machine.threads(machine.seconds(ids_ * kInstructionsPerRow, traffic_), thread_limit);
+    if (!run_tasks_by_width(threads)) return nb::none();
+    nb::list results;
+    for (const Member& member : members_) {
+      results.append(member.type.wrap(block, member.task.moves.out, member.axes, &shapes_[member.shape_at]));
     }
-    return failed ? nb::object(nb::none()) : results_;
+    return results;
   }
 
  private:
-  const Operand& open(nb::handle object) { return operands_.emplace_back(object); }
+  struct Member {
+    Task task;
+    ArrayType type;
+    int axes;
+    size_t shape_at;
+    double offset;
+  };
 
   std::optional<RowMoves> moves_for(const Operand& array, const Operand& index) {
     const int64_t bytes = contiguous_row_bytes(array), count = index.shape[0];
@@ -140,23 +147,45 @@ class Group {
         (count > 1 && index.strides[0] != index.item_bytes)) {
       return std::nullopt;
     }
-    rows_ += count;
-    bytes_ += count * (2.0 * bytes + kCacheLine);
-    return RowMoves{array.data, array.strides[0], nullptr, {index.data, index.item_bytes == 8},
-                    count,      array.shape[0],   bytes};
+    ids_ += count;
+    traffic_ += count * (2.0 * bytes + kCacheLine);
+    const IntView ids{index.data, index.item_bytes == 8};
+    return RowMoves{array.data, array.strides[0], nullptr, ids, count, array.shape[0], bytes};
+  }
+
+  void add_member(const Operand& array, int64_t result_rows, const Task& task) {
+    members_.push_back({task, array, array.ndim, shapes_.size(), result_bytes_});
+    shapes_.push_back(result_rows);
+    shapes_.insert(shapes_.end(), array.shape + 1, array.shape + array.ndim);
+    result_bytes_ +=
+        std::ceil(static_cast<double>(result_rows) * task.moves.row_bytes / kCacheLine) * kCacheLine;
+  }
+
+  bool run_tasks_by_width(int threads) const {
+    nb::gil_scoped_release released;
+    std::vector<Task> tasks;
+    tasks.reserve(members_.size());
+    for (const Member& member : members_) member.task.split_into(tasks);
+    // Widest first, so that the short tasks fill the threads' last gaps.
+    std::stable_sort(tasks.begin(), tasks.end(),
+                     [](const Task& a, const Task& b) { return a.moves.row_bytes > b.moves.row_bytes; });
+    std::atomic<bool> failed{false};
+    parallel_for(tasks.size(), threads, [&](int64_t i) {
+      if (!tasks[i].run()) failed = true;
+    });
+    return !failed;
   }
 
   const GroupKernels& kernels_ = group_kernels_for(active_isa());
-  std::deque<Operand> operands_;
-  std::vector<Task> tasks_;
-  nb::list results_;
-  double rows_ = 0, bytes_ = 0;
+  std::vector<Member> members_;
+  std::vector<int64_t> shapes_;
+  double ids_ = 0, traffic_ = 0, result_bytes_ = 0;
 };
 
 // Tuples, since a list could drop an array while it is in use.
 nb::object select_rows(nb::tuple arrays, nb::tuple indices, const Machine& machine, nb::handle threads) {
   require(indices.size() == arrays.size(), "expected one index an array");
-  Group group;
+  Group group(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
     if (!group.add_selection(arrays[i], indices[i])) return nb::none();
   }
@@ -167,7 +196,7 @@ nb::object add_rows(nb::tuple arrays, nb::tuple indices, nb::tuple updates, cons
                     nb::handle threads) {
   require(indices.size() == arrays.size() && updates.size() == arrays.size(),
           "expected one index and update an array");
-  Group group;
+  Group group(arrays.size());
   for (size_t i = 0; i < arrays.size(); ++i) {
     if (!group.add_addition(arrays[i], indices[i], updates[i])) return nb::none();
   }

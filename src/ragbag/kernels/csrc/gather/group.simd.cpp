@@ -22,7 +22,7 @@ bool move_rows(const RowMoves& moves) {
   const uint8_t* indexed = kScatters ? out : from;
   const int64_t stride = kScatters ? bytes : from_stride;
   // Enough rows in flight to hide the wait for memory.
-  const int64_t ahead = lesser<int64_t>(bytes <= 64 ? 32 : bytes <= 256 ? 16 : 6, count);
+  const int64_t ahead = lesser<int64_t>(bytes <= 64 ? 32 : bytes <= 256 ? 16 : 8, count);
   for (int64_t i = 0; i < ahead; ++i) prefetch_row(indexed, ids[i], stride, bytes);
   for (int64_t i = 0; i < count; ++i) {
     if (i + ahead < count) prefetch_row(indexed, ids[i + ahead], stride, bytes);
@@ -33,22 +33,27 @@ bool move_rows(const RowMoves& moves) {
   return true;
 }
 
-template <class Operation, bool kScatters = true>
-RowKernel kernel_for(int64_t row_bytes) {
-  return with_row_mover<Operation>(
-      row_bytes, [](auto mover) -> RowKernel { return move_rows<decltype(mover), kScatters>; });
+RowKernel select_for(int64_t row_bytes) {
+  return with_row_mover<Copy>(row_bytes,
+                              [](auto mover) -> RowKernel { return move_rows<decltype(mover), false>; });
+}
+
+template <class Operation>
+RowKernel adder_for(int64_t row_bytes) {
+  return with_row_mover<Operation>(row_bytes,
+                                   [](auto mover) -> RowKernel { return move_rows<decltype(mover), true>; });
 }
 
 RowKernel add_for(int64_t row_bytes, Addend addend) {
   // In the order of Addend.
-  constexpr RowKernel (*kChoosers[])(int64_t) = {kernel_for<Add<uint8_t>>,  kernel_for<Add<uint16_t>>,
-                                                 kernel_for<Add<uint32_t>>, kernel_for<Add<uint64_t>>,
-                                                 kernel_for<Add<float>>,    kernel_for<Add<double>>};
+  constexpr RowKernel (*kChoosers[])(int64_t) = {adder_for<Add<uint8_t>>,  adder_for<Add<uint16_t>>,
+                                                 adder_for<Add<uint32_t>>, adder_for<Add<uint64_t>>,
+                                                 adder_for<Add<float>>,    adder_for<Add<double>>};
   return kChoosers[static_cast<int>(addend)](row_bytes);
 }
 
 }  // namespace
 
-extern const GroupKernels group_kernels = {kernel_for<Copy, false>, add_for};
+extern const GroupKernels group_kernels = {select_for, add_for};
 
 }  // namespace rb::RB_ISA

@@ -25,7 +25,7 @@ struct Exchange {
 
 // Python objects, kept for the life of the process. The GIL guards them.
 struct {
-  nb::handle ndarray, empty, dtype_name;
+  nb::handle ndarray, empty, byte, dtype_name;
 } numpy;
 
 struct {
@@ -35,12 +35,28 @@ struct {
 
 nb::handle keep(nb::object object) { return object.release(); }
 
-bool is_numpy_array(nb::handle object) {
-  if (!numpy.ndarray) {
-    const nb::module_ module = nb::module_::import_("numpy");
-    numpy = {keep(module.attr("ndarray")), keep(module.attr("empty")), PyUnicode_InternFromString("dtype")};
+void load_numpy() {
+  if (numpy.ndarray) return;
+  const nb::module_ module = nb::module_::import_("numpy");
+  numpy = {keep(module.attr("ndarray")), keep(module.attr("empty")), keep(module.attr("dtype")("uint8")),
+           PyUnicode_InternFromString("dtype")};
+}
+
+uint8_t* start_of(nb::handle block) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(block.ptr(), &buffer, PyBUF_WRITABLE) != 0) throw nb::python_error();
+  void* start = buffer.buf;
+  PyBuffer_Release(&buffer);
+  return static_cast<uint8_t*>(start);
+}
+
+// torch calls this on any thread, without the GIL, and perhaps after Python has shut down.
+void release(ManagedTensor* managed) {
+  if (nb::is_alive() && Py_IsInitialized()) {
+    nb::gil_scoped_acquire held;
+    Py_DECREF(static_cast<PyObject*>(managed->context));
   }
-  return object.type().is(numpy.ndarray);
+  std::free(managed);
 }
 
 // Never imports torch: a caller with a tensor has done so. Subclasses may mean anything, and are left to
@@ -66,42 +82,45 @@ bool is_supported_size(int64_t bytes) { return bytes > 0 && bytes <= 16 && (byte
 
 }  // namespace
 
-Operand::Operand(nb::handle object) : object_(object) {
+Operand::Operand(nb::handle array) : ArrayType{array} {
   shape[0] = 1;
   strides[0] = 0;
-  if (is_numpy_array(object)) {
-    open_array();
+  load_numpy();
+  if (object.type().is(numpy.ndarray)) {
+    Py_buffer buffer;
+    if (PyObject_GetBuffer(object.ptr(), &buffer, PyBUF_RECORDS_RO) == 0) {
+      open_array(buffer);
+      PyBuffer_Release(&buffer);
+    } else {
+      PyErr_Clear();
+    }
   } else if (is_exchangeable_tensor(object)) {
+    is_tensor = true;
     open_tensor();
   }
 }
 
-Operand::~Operand() {
-  if (buffer_.obj) PyBuffer_Release(&buffer_);
-}
-
-void Operand::open_array() {
-  if (PyObject_GetBuffer(object_.ptr(), &buffer_, PyBUF_RECORDS_RO) != 0) return PyErr_Clear();
+void Operand::open_array(const Py_buffer& buffer) {
   // numpy gives a bare type code only to aligned values in the machine's byte order.
-  const bool is_complex = buffer_.format[0] == 'Z';
-  const char* code = buffer_.format + is_complex;
+  const bool is_complex = buffer.format[0] == 'Z';
+  const char* code = buffer.format + is_complex;
   if (!code[0] || code[1] || !std::strchr("?bhilqBHILQefdg", code[0])) return;
-  if (!is_supported_size(buffer_.itemsize) || buffer_.ndim > kMaxAxes) return;
+  if (!is_supported_size(buffer.itemsize) || buffer.ndim > kMaxAxes) return;
   kind = is_complex                    ? Kind::Complex
          : std::strchr("bhilq", *code) ? Kind::Int
          : std::strchr("BHILQ", *code) ? Kind::UInt
          : *code == '?'                ? Kind::Bool
                                        : Kind::Float;
-  data = static_cast<const uint8_t*>(buffer_.buf);
-  ndim = buffer_.ndim;
-  std::copy_n(buffer_.shape, ndim, shape);
-  std::copy_n(buffer_.strides, ndim, strides);
-  item_bytes = static_cast<int>(buffer_.itemsize);
+  data = static_cast<const uint8_t*>(buffer.buf);
+  ndim = buffer.ndim;
+  std::copy_n(buffer.shape, ndim, shape);
+  std::copy_n(buffer.strides, ndim, strides);
+  item_bytes = static_cast<int>(buffer.itemsize);
 }
 
 void Operand::open_tensor() {
   nb::dlpack::dltensor view;
-  if (torch.exchange->view_of(object_.ptr(), &view) != 0) return PyErr_Clear();
+  if (torch.exchange->view_of(object.ptr(), &view) != 0) return PyErr_Clear();
   const int bytes = view.dtype.bits / 8;
   if (view.device.device_type != nb::device::cpu::value || view.dtype.lanes != 1 || view.dtype.bits % 8 ||
       !is_supported_size(bytes) || view.ndim > kMaxAxes || !view.data || (view.ndim && !view.strides)) {
@@ -116,44 +135,42 @@ void Operand::open_tensor() {
   }
   if (reinterpret_cast<uintptr_t>(data) % lesser(bytes, 8)) return;
   // A lazily negated or conjugated view has other values in memory.
-  if (torch.is_neg(object_).is(Py_True) || (kind == Kind::Complex && torch.is_conj(object_).is(Py_True)))
+  if (torch.is_neg(object).is(Py_True) || (kind == Kind::Complex && torch.is_conj(object).is(Py_True)))
     return;
   item_bytes = bytes;
 }
 
-nb::object Operand::allocate_like(int axes, const int64_t* sizes, uint8_t** memory) const {
-  if (buffer_.obj) {
+nb::object allocate(double bytes, uint8_t** memory) {
+  // A double, because the sizes of expanded arrays can multiply past any integer.
+  if (bytes > 0x1p52) throw std::bad_alloc();
+  load_numpy();
+  nb::object block = numpy.empty(static_cast<int64_t>(bytes) + kCacheLine, numpy.byte);
+  uint8_t* start = start_of(block);
+  *memory = start + -reinterpret_cast<uintptr_t>(start) % kCacheLine;
+  return block;
+}
+
+nb::object ArrayType::wrap(const nb::object& block, uint8_t* memory, int axes, const int64_t* sizes) const {
+  if (!is_tensor) {
     const nb::object tuple = nb::steal(PyTuple_New(axes));
     if (!tuple) throw nb::python_error();
-    for (int axis = 0; axis < axes; ++axis)
+    for (int axis = 0; axis < axes; ++axis) {
       PyTuple_SetItem(tuple.ptr(), axis, nb::int_(sizes[axis]).release().ptr());
-    nb::object array = numpy.empty(tuple, object_.attr(numpy.dtype_name));
-    Py_buffer out;
-    if (PyObject_GetBuffer(array.ptr(), &out, PyBUF_WRITABLE) != 0) throw nb::python_error();
-    *memory = static_cast<uint8_t*>(out.buf);
-    const bool same_dtype = out.itemsize == item_bytes;
-    PyBuffer_Release(&out);
-    require(same_dtype, "the array's dtype changed while it was in use");
-    return array;
+    }
+    return numpy.ndarray(tuple, object.attr(numpy.dtype_name), block, memory - start_of(block));
   }
-  // One block holds the description, the shape and strides, and the values.
-  const int64_t header = sizeof(ManagedTensor) + 2 * axes * sizeof(int64_t) + kCacheLine;
-  int64_t bytes = item_bytes, steps[kMaxAxes];
-  for (int axis = axes; axis-- > 0;) {
-    steps[axis] = bytes / item_bytes;
-    if (__builtin_mul_overflow(bytes, sizes[axis], &bytes) || bytes > INT64_MAX / 2) throw std::bad_alloc();
-  }
-  auto* managed = static_cast<ManagedTensor*>(std::malloc(header + bytes));
+  auto* managed =
+      static_cast<ManagedTensor*>(std::malloc(sizeof(ManagedTensor) + 2 * axes * sizeof(int64_t)));
   if (!managed) throw std::bad_alloc();
-  int64_t* layout = reinterpret_cast<int64_t*>(managed + 1);
-  std::copy_n(sizes, axes, layout);
-  for (int axis = 0; axis < axes; ++axis) layout[axes + axis] = larger<int64_t>(steps[axis], 1);
-  *memory =
-      reinterpret_cast<uint8_t*>((reinterpret_cast<uintptr_t>(managed) + header) & -uintptr_t{kCacheLine});
+  int64_t *shape = reinterpret_cast<int64_t*>(managed + 1), *strides = shape + axes;
+  uint64_t step = 1;
+  for (int axis = axes; axis-- > 0; step *= larger<int64_t>(sizes[axis], 1)) {
+    shape[axis] = sizes[axis];
+    strides[axis] = static_cast<int64_t>(step);
+  }
   const nb::dlpack::dtype dtype{static_cast<uint8_t>(kind), static_cast<uint8_t>(8 * item_bytes), 1};
-  *managed = {1,       3,
-              nullptr, [](ManagedTensor* self) { std::free(self); },
-              0,       {*memory, {nb::device::cpu::value, 0}, axes, dtype, layout, layout + axes, 0}};
+  const nb::dlpack::dltensor description{memory, {nb::device::cpu::value, 0}, axes, dtype, shape, strides, 0};
+  *managed = {1, 3, block.inc_ref().ptr(), release, 0, description};
   void* tensor;
   if (torch.exchange->to_object(managed, &tensor) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(tensor));

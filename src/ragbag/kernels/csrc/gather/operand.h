@@ -1,4 +1,4 @@
-// A numpy array or a torch tensor, read in place. Converting in Python would cost more than a small gather.
+// numpy arrays and torch tensors, read and made in place. Doing so in Python costs more than a small gather.
 #pragma once
 
 #include "base/binding.h"
@@ -7,33 +7,39 @@ namespace rb {
 
 constexpr int kMaxAxes = 64;
 
-class Operand {
- public:
+// The library and dtype of an array, which its result shares.
+struct ArrayType {
   using Kind = nb::dlpack::dtype_code;
 
-  // Python converts what this cannot open, and calls again.
-  explicit Operand(nb::handle object);
-  ~Operand();
-  Operand(const Operand&) = delete;
-  Operand& operator=(const Operand&) = delete;
+  nb::handle object;
+  bool is_tensor = false;
+  Kind kind = Kind::Int;
+  int item_bytes = 0;
+
+  // A contiguous array over memory from `allocate`, which it keeps alive.
+  nb::object wrap(const nb::object& block, uint8_t* memory, int axes, const int64_t* sizes) const;
+};
+
+class Operand : public ArrayType {
+ public:
+  // Python converts what this cannot open, and calls again. `data` lasts as long as the object does.
+  explicit Operand(nb::handle array);
 
   bool is_open() const { return item_bytes > 0; }
   bool is_index() const { return is_open() && kind == Kind::Int && item_bytes >= 4; }
-  // A new contiguous array of this one's dtype and library.
-  nb::object allocate_like(int axes, const int64_t* sizes, uint8_t** memory) const;
 
   const uint8_t* data = nullptr;
-  int ndim = 0, item_bytes = 0;
-  Kind kind = Kind::Int;
+  int ndim = 0;
   // Strides are in bytes. An array of no axes also reads as one of a single element.
   int64_t shape[kMaxAxes], strides[kMaxAxes];
 
  private:
-  void open_array();
+  void open_array(const Py_buffer& buffer);
   void open_tensor();
-
-  nb::handle object_;
-  Py_buffer buffer_{};
 };
+
+// Room for `bytes` from `*memory`, which starts a cache line. numpy owns it, and asks for huge pages if it is
+// large.
+nb::object allocate(double bytes, uint8_t** memory);
 
 }  // namespace rb
