@@ -6,6 +6,7 @@ Usage: python benchmarks/gather.py [--threads 1 2]. Both sides take tensors and 
 import argparse
 import itertools
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -41,6 +42,16 @@ def on_each(operator: Callable[..., object], inputs: list[tuple[object, ...]]) -
     return lambda: operator(*next(turns))
 
 
+def measure(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
+    def settle(name: str, calls: int) -> None:
+        # torch's threads spin for a while after a call, and would take a core from whoever is next.
+        if torch.get_num_threads() > 1:
+            time.sleep(0.015)
+        contenders[name]()
+
+    return interleave(contenders, turn_seconds=0.012, before_turn=settle)
+
+
 def report_gather(threads: int) -> list[bool]:
     lines, expanded, others, regrets = [], [], [], []
     for shape, picked, kind in gather_cases():
@@ -51,7 +62,7 @@ def report_gather(threads: int) -> list[bool]:
         for operator in operators.values():
             assert torch.equal(operator(*inputs[0]), torch.gather(*inputs[0]))
         operators["torch"] = partial(torch.gather)
-        seconds = interleave({name: on_each(f, inputs) for name, f in operators.items()}, turn_seconds=0.015)
+        seconds = measure({name: on_each(f, inputs) for name, f in operators.items()})
         ratio = seconds["torch"] / seconds["auto"]
         (expanded if kind == "expanded" else others).append(ratio)
         regrets.append(seconds["auto"] / min(seconds[name] for name in names[1:]))
@@ -80,22 +91,34 @@ def add_loop(*groups: list[torch.Tensor]) -> list[torch.Tensor]:
     return [torch.index_add(array, 0, index, update) for array, index, update in zip(*groups, strict=True)]
 
 
+def plain_copy(nbytes: int) -> Callable[[], object]:
+    """Copies that many bytes in one piece, from memory that is not in cache."""
+    target, sources = (
+        torch.empty(nbytes, dtype=torch.uint8),
+        torch.ones(2**28 // nbytes, nbytes, dtype=torch.uint8),
+    )
+    return on_each(lambda source: target.copy_(source), [(source,) for source in sources])
+
+
 def compare_group(
     ours: Callable[..., list], theirs: Callable[..., list], inputs: list
 ) -> tuple[float, list[str]]:
-    assert all(map(torch.equal, ours(*inputs[0]), theirs(*inputs[0])))
-    seconds = interleave({"ours": on_each(ours, inputs), "theirs": on_each(theirs, inputs)})
+    wanted = theirs(*inputs[0])
+    assert all(map(torch.equal, ours(*inputs[0]), wanted))
+    copy = plain_copy(sum(result.nbytes for result in wanted))
+    seconds = measure({"copy": copy, "ours": on_each(ours, inputs), "theirs": on_each(theirs, inputs)})
     ratio = seconds["theirs"] / seconds["ours"]
-    return ratio, [f"{seconds['ours'] * 1e6:,.0f}", f"{seconds['theirs'] * 1e6:,.0f}", f"{ratio:.1f}×"]
+    return ratio, [*(f"{value * 1e6:,.0f}" for value in seconds.values()), f"{ratio:.1f}×"]
 
 
-def report_groups(threads: int) -> bool:
+def report_groups(threads: int) -> list[bool]:
     arrays = [torch.randn(ROWS[i % len(ROWS)], WIDTHS[i % len(WIDTHS)]) for i in range(100)]
-    lines, ratios = [], []
+    lines, ratios = [], {}
     for count in (16, 128, 1024):
         inputs = [(arrays, [torch.randint(len(a), (count,)) for a in arrays]) for _ in range(64)]
-        ratio, cells = compare_group(partial(group_index_select, threads=threads), select_loop, inputs)
-        ratios.append(ratio)
+        ratios[count], cells = compare_group(
+            partial(group_index_select, threads=threads), select_loop, inputs
+        )
         lines.append(("group_index_select", count, *cells))
     # Each result is a copy of its array, so with large arrays both sides would only time that copy.
     small = [array[:256] for array in arrays]
@@ -103,8 +126,10 @@ def report_groups(threads: int) -> bool:
     inputs = [(small, indices, select_loop(small, indices))]
     _, cells = compare_group(partial(group_index_add, threads=threads), add_loop, inputs)
     lines.append(("group_index_add", 1024, *cells))
-    print_markdown(("100 arrays", "ids an array", "ragbag", "torch loop", "ratio"), lines)
-    return verdict("group_index_select, lowest ratio", min(ratios), at_least=2.0)
+    print_markdown(("100 arrays", "ids an array", "plain copy", "ragbag", "torch loop", "ratio"), lines)
+    return [
+        verdict(f"group_index_select, {count} ids", ratio, at_least=2.0) for count, ratio in ratios.items()
+    ]
 
 
 def main() -> int:
@@ -115,7 +140,7 @@ def main() -> int:
         torch.manual_seed(0)
         torch.set_num_threads(threads)
         print(f"{cpu_name()}, {active_isa()}, torch {torch.__version__}, threads: {threads}; times in µs")
-        held += [*report_gather(threads), report_groups(threads)]
+        held += [*report_gather(threads), *report_groups(threads)]
     return 0 if all(held) else 1
 
 

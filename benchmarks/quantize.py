@@ -1,10 +1,9 @@
 """The table quantizers against torch's, on one thread: speed at int8, and error and speed at int4.
 
-Usage: python benchmarks/quantize.py [--rows N]. It downloads one model through huggingface_hub, and trains
-the MovieLens demo model if that is missing.
+Usage: python benchmarks/quantize.py. It downloads one model through huggingface_hub, and trains the
+MovieLens demo model if that is missing.
 """
 
-import argparse
 import sys
 import time
 from collections.abc import Iterator
@@ -62,10 +61,9 @@ def compare_int4(rows: np.ndarray) -> tuple[list[np.ndarray], float]:
     return list(np.concatenate(errors, axis=1)), seconds[0] / seconds[1]
 
 
-def report_int4(most_rows: int) -> list[bool]:
+def report_int4() -> list[bool]:
     lines, error_ratios, speeds = [], [], []
-    for name, table in tables():
-        rows = table[np.random.default_rng(0).permutation(len(table))[:most_rows]]
+    for name, rows in tables():
         (plain, greedy, ours), speed = compare_int4(rows)
         total = row_errors(rows, np.zeros(1)).sum()
         relative = [f"{np.sqrt(errors.sum() / total):.4f}" for errors in (plain, greedy, ours)]
@@ -104,12 +102,9 @@ def report_int8() -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=10_000, help="rows sampled from each table at int4")
-    most_rows = parser.parse_args().rows
     torch.set_num_threads(1)
     print(f"{cpu_name()}, {active_isa()}, torch {torch.__version__}")
-    return 0 if all([report_int8(), *report_int4(most_rows)]) else 1
+    return 0 if all([report_int8(), *report_int4()]) else 1
 
 
 if __name__ == "__main__":
