@@ -47,7 +47,9 @@ def measure(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
         # torch's threads spin for a while after a call, and would take a core from whoever is next.
         if torch.get_num_threads() > 1:
             time.sleep(0.015)
-        contenders[name]()
+        # An untimed turn first, so that nobody starts from the cache that another left.
+        for _ in range(calls):
+            contenders[name]()
 
     return interleave(contenders, turn_seconds=0.012, before_turn=settle)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ragbag.core.arrays import Ints, as_int
 from ragbag.core.errors import InvalidRequest, one_of
 from ragbag.kernels import _native
-from ragbag.kernels.cpu import resolve_threads
+from ragbag.kernels.cpu import MAX_THREADS, resolve_threads
 from ragbag.kernels.operands import as_index, as_values, changed_in_use, check_index, like, native_machine
 
 ALGORITHMS = ("auto", "sparse", "dense", "rows")
@@ -31,13 +31,20 @@ def gather_and_name(
     x: Any, dim: int, index: Any, algorithm: str = "auto", threads: int | None = None
 ) -> tuple[Any, str]:
     """The result, and the algorithm that made it."""
-    if threads is not None:
-        resolve_threads(threads)
     answer: tuple[Any, str] | None
-    if type(dim) is int and -64 <= dim < 64 and type(algorithm) is str and algorithm in ALGORITHMS:
+    # A small gather takes a few microseconds in all, so the usual arguments skip the full checks.
+    usual_threads = threads is None or (type(threads) is int and 1 <= threads <= MAX_THREADS)
+    if (
+        usual_threads
+        and type(dim) is int
+        and -64 <= dim < 64
+        and type(algorithm) is str
+        and algorithm in ALGORITHMS
+    ):
         answer = _native.gather(x, dim, index, algorithm, native_machine(), threads)
         if answer:
             return answer
+    threads = resolve_threads(threads)
     if one_of("algorithm", algorithm, ALGORITHMS) == "auto":
         algorithm = one_of(_VARIABLE, os.environ.get(_VARIABLE) or "auto", ALGORITHMS)
     source, positions = as_values(x, "x"), as_index(index, "index")

@@ -35,24 +35,37 @@ struct Sparse {
   }
 
   static RB_INLINE bool lines(const Plane& plane, Axis columns, int64_t choices, int64_t stride) {
-    return for_each_line(
-        plane, [=](const uint8_t* source, const uint8_t* index, uint8_t* out) __attribute__((always_inline)) {
-          const auto pick = [&](int64_t j) __attribute__((always_inline)) {
-            const int64_t id = read_once<Index>(index + j * columns.index_stride);
-            if (out_of_range(id, choices)) return false;
-            write_unaligned(out + j * sizeof(Item),
-                            read_unaligned<Item>(source + j * columns.source_stride + id * stride));
-            return true;
-          };
-          int64_t j = 0;
-          for (; j + 4 <= columns.size; j += 4) {
-            if (!(pick(j) && pick(j + 1) && pick(j + 2) && pick(j + 3))) return false;
-          }
-          for (; j < columns.size; ++j) {
-            if (!pick(j)) return false;
-          }
-          return true;
-        });
+    return for_each_line(plane, [=](const uint8_t* source, const uint8_t* index,
+                                    uint8_t* out) __attribute__((always_inline)) {
+      const auto pick = [&](int64_t j) __attribute__((always_inline)) {
+        const int64_t id = read_once<Index>(index + j * columns.index_stride);
+        if (out_of_range(id, choices)) return false;
+        write_unaligned(out + j * sizeof(Item),
+                        read_unaligned<Item>(source + j * columns.source_stride + id * stride));
+        return true;
+      };
+      int64_t j = 0;
+      for (; j + 4 <= columns.size; j += 4) {
+        // Four are stored as one, since loads and stores share the ports that limit this loop.
+        int64_t ids[4];
+        RB_UNROLL for (int i = 0; i < 4; ++i) {
+          ids[i] = read_once<Index>(index + (j + i) * columns.index_stride);
+          if (out_of_range(ids[i], choices)) return false;
+        }
+        const auto item = [&](int i) __attribute__((always_inline)) {
+          return read_unaligned<Item>(source + (j + i) * columns.source_stride + ids[i] * stride);
+        };
+        if constexpr (sizeof(Item) == 4) {
+          write_unaligned(out + 4 * j, typename VectorOf<Item, 16>::Type{item(0), item(1), item(2), item(3)});
+        } else {
+          RB_UNROLL for (int i = 0; i < 4; ++i) write_unaligned(out + (j + i) * sizeof(Item), item(i));
+        }
+      }
+      for (; j < columns.size; ++j) {
+        if (!pick(j)) return false;
+      }
+      return true;
+    });
   }
 };
 
