@@ -61,13 +61,14 @@ def load(lstm: nn.LSTM, *, threads: int = 1, **options: object) -> ragbag.Model:
 
 
 def multiply_peaks() -> tuple[float, float]:
-    """GMAC/s of one core, for fp32 and int8."""
+    """GMAC/s of one core, for fp32 and int8: the best of many runs, as a shared host has slow spells."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("lstm_peak.cpp"), Path(folder, "peak")
         subprocess.run(
             [os.environ.get("CXX", "c++"), "-O2", "-march=native", source, "-o", program], check=True
         )
-        fp32, int8 = map(float, subprocess.check_output([program]).split())
+        runs = [list(map(float, subprocess.check_output([program]).split())) for _ in range(25)]
+    fp32, int8 = np.max(runs, axis=0)
     return fp32, int8
 
 
@@ -103,9 +104,9 @@ def speed() -> bool:
         against.append(
             [label, *(f"{seconds[n] * 1e6:,.0f}" for n in (*peers, "ragbag")), f"{ratios[-1]:.2f}×"]
         )
-        billions = (
-            sum(map(len, sequences)) * 4 * lstm.hidden_size * (lstm.input_size + lstm.hidden_size) / 1e9
-        )
+        # Only what is done counts: no padding, and no recurrent product from a zero state.
+        steps, hidden = sum(map(len, sequences)), lstm.hidden_size
+        billions = 4 * hidden * (steps * lstm.input_size + (steps - len(sequences)) * hidden) / 1e9
         variants.append(
             [
                 label,
