@@ -60,34 +60,35 @@ def check_ids(ids: Ints, feature: str, model: Description, remedy: str = "") -> 
 
 def check_encode_shapes(request: EncodeRequest, model: Description) -> LstmInfo:
     lstm = model.lstm(request.lstm)
-    name = f"LSTM {quoted(request.lstm)}"
-    if request.table is not None and request.ids is not None and request.vectors is None:
-        dim = model.tables[model.feature(request.table).table].dim
-        if dim != lstm.input_size:
-            raise InvalidRequest(
-                f"{name} takes inputs of size {lstm.input_size}, but {quoted(request.table)} has dim {dim}."
-            )
-    elif request.table is None and request.ids is None and request.vectors is not None:
-        if len(request.vectors) and request.vectors.shape[1:] != (lstm.input_size,):
-            raise InvalidRequest(
-                f"{name} takes inputs of size {lstm.input_size}, but these are {request.vectors.shape[-1]} wide."
-            )
-    else:
-        raise InvalidRequest(f"{name}: send either ids with a table, or vectors.")
-    if request.initial is not None:
-        if lstm.bidirectional:
-            raise InvalidRequest(
-                f"{name} is bidirectional, so it cannot continue from initial=. Send the whole history."
-            )
-        for part, array, size in zip(
-            "hc", request.initial, (lstm.output_size, lstm.hidden_size), strict=True
-        ):
-            expected = (lstm.num_layers, len(request.lengths), size)
-            if array.shape != expected:
-                raise InvalidRequest(
-                    f"{name}: initial {part} has shape {array.shape}, but must be {expected}."
-                )
+    if fault := _input_fault(request, lstm, model) or _initial_fault(request, lstm):
+        raise InvalidRequest(f"LSTM {quoted(request.lstm)}{fault}")
     return lstm
+
+
+def _input_fault(request: EncodeRequest, lstm: LstmInfo, model: Description) -> str | None:
+    size, vectors = lstm.input_size, request.vectors
+    if request.table is not None and request.ids is not None and vectors is None:
+        dim = model.tables[model.feature(request.table).table].dim
+        if dim != size:
+            return f" takes inputs of size {size}, but {quoted(request.table)} has dim {dim}."
+    elif request.table is None and request.ids is None and vectors is not None:
+        if len(vectors) and vectors.shape[1:] != (size,):
+            return f" takes inputs of size {size}, but these are {vectors.shape[-1]} wide."
+    else:
+        return ": send either ids with a table, or vectors."
+    return None
+
+
+def _initial_fault(request: EncodeRequest, lstm: LstmInfo) -> str | None:
+    if request.initial is None:
+        return None
+    if lstm.bidirectional:
+        return " is bidirectional, so it cannot continue from initial=. Send the whole history."
+    for part, array, size in zip("hc", request.initial, (lstm.output_size, lstm.hidden_size), strict=True):
+        expected = (lstm.num_layers, len(request.lengths), size)
+        if array.shape != expected:
+            return f": initial {part} has shape {array.shape}, but must be {expected}."
+    return None
 
 
 def check_encode_values(request: EncodeRequest, model: Description) -> None:
