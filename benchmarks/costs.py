@@ -101,6 +101,4 @@ if __name__ == "__main__":
         ],
     )
     errors = [max(guess / real, real / guess) for _, guess, real in results]
-    print(
-        f"off by a factor of {statistics.geometric_mean(errors):.2f} on average, and {max(errors):.2f} at most"
-    )
+    print(f"off by {statistics.geometric_mean(errors):.2f}× on average, and {max(errors):.2f}× at most")

@@ -72,8 +72,9 @@ def test_keyed_forms_are_feature_major(model):
 
 @pytest.mark.parametrize(
     "bags",
-    [[[1.0]], [[1, True]], [["1"]], [1, None], "12", b"1", 3, {1, 2}, [[1], 2], [[[1]]], [[2**63]], [[10**5000]],
+    [[[1.0]], [[1, True]], [["1"]], [1, None], "12", b"1", 3, {1, 2}, [[1], 2], [[[1]]], [[2**63]],
      np.array([1.0]), np.array([True]), torch.tensor([1.0]), np.array([2**64 - 1], np.uint64), np.array(1),
+     [[10**5000]],
      np.zeros((1, 1, 1), int), np.ma.array([1, 2], mask=[0, 1]), [np.array([True])], [[torch.tensor(True)]]],
     ids=lambda bags: type(bags).__name__,
 )  # fmt: skip
@@ -170,7 +171,8 @@ def test_results_own_their_memory_and_inputs_are_untouched(model):
 
 def test_importing_and_loading_need_neither_torch_nor_grpc():
     code = (
-        "import sys, numpy, ragbag, ragbag.kernels; ragbag.load({'t': numpy.ones((2, 2))}).lookup({'t': [1]});"
+        "import sys, numpy, ragbag, ragbag.kernels;"
+        "ragbag.load({'t': numpy.ones((2, 2))}).lookup({'t': [1]});"
         "print({'torch', 'grpc'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

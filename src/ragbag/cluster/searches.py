@@ -27,7 +27,7 @@ class TopKJob:
         self._k = min(request.k, table.rows)
         # The pieces are scanned at the same time.
         largest = max(piece.rows for piece in self._pieces) / table.rows
-        self.cost = context.costs.scan(table, queries=queries).seconds * largest
+        self.cost = context.costs.scan(table, queries=queries, k=request.k).seconds * largest
         self.reply_bytes = queries * (self._k * _BYTES_PER_HIT + _BYTES_PER_QUERY)
 
     def scatter(self) -> dict[int, TopKRequest]:

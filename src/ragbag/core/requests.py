@@ -142,11 +142,11 @@ def _vector_sequences(sequences: Any) -> tuple[Floats, Ints]:
     if is_array(sequences):
         block = as_floats(sequences, "sequences")
         if block.ndim != 3:
-            raise InvalidRequest(f"{expected} array, not shape {block.shape}. To send ids, pass table=.")
+            raise InvalidRequest(f"{expected} array, not shape {block.shape}. For ids, pass table=.")
         batch, steps, width = block.shape
         return block.reshape(batch * steps, width), np.full(batch, steps)
     if not isinstance(sequences, list | tuple):
-        raise InvalidRequest(f"{expected} array, not {type(sequences).__name__}. To send ids, pass table=.")
+        raise InvalidRequest(f"{expected} array, not {type(sequences).__name__}. For ids, pass table=.")
     arrays = [as_floats(item, f"sequence {position}") for position, item in enumerate(sequences)]
     filled = [array for array in arrays if array.shape != (0,)]
     for position, array in enumerate(arrays):
@@ -154,7 +154,7 @@ def _vector_sequences(sequences: Any) -> tuple[Floats, Ints]:
             continue
         if array.ndim != 2:
             raise InvalidRequest(
-                f"{expected} array, but sequence {position} has shape {array.shape}. To send ids, pass table=."
+                f"{expected} array, but sequence {position} has shape {array.shape}. For ids, pass table=."
             )
         if array.shape[1] != filled[0].shape[1]:
             raise InvalidRequest(

@@ -27,6 +27,8 @@ _ID_OVERHEAD_FLOPS = 40
 _BAG_OVERHEAD_FLOPS = 60
 # Three sigmoids, two tanhs and the update of one hidden unit.
 _GATE_FLOPS = 100
+# Putting a row into top_k's heap, beside its exact score.
+_CONTENDER_FLOPS = 2400
 # Only the recurrent weights are read again at each step, and in order, which is faster than at random.
 _REREAD = 0.3
 
@@ -126,13 +128,17 @@ class CostModel:
         )
         return self.cost("lstm", Work(steps * (2 * weights + _GATE_FLOPS * units), accessed, compute, memory))
 
-    def scan(self, table: TableInfo, *, queries: int) -> Cost:
-        """Scoring every row against each query."""
+    def scan(self, table: TableInfo, *, queries: int, k: int) -> Cost:
+        """Scoring every row against each query, and keeping the best `k`."""
         values = table.rows * table.dim
         accessed = table.nbytes + 4 * queries * table.dim
         per_value, per_query = scan_rates(table.dtype)
         flops = values * (2 * queries + _decode_flops(table.dtype))
-        compute = values * (per_value + queries * per_query)
+        # In random order, about this many rows are among the best so far when they are met.
+        kept = min(k, table.rows)
+        contenders = queries * kept * (1 + math.log(table.rows / kept)) if kept else 0
+        ranking = contenders * (_CONTENDER_FLOPS + 10 * table.dim) / self.rates.flops_per_second
+        compute = values * (per_value + queries * per_query) + ranking
         return self.cost("top_k", Work(flops, accessed, compute, self._stream_seconds(accessed)))
 
     def _stream_seconds(self, nbytes: int) -> float:
@@ -149,11 +155,11 @@ def estimate_cost(
 ) -> Cost:
     """Flops, bytes accessed, and seconds on one thread of this machine, for one call.
 
-    | operator               | shape                                                   |
-    | `ragged_gather`        | rows, dim, ids; weighted, tables                        |
-    | `ragged_gather_reduce` | rows, dim, ids, bags; weighted, tables                  |
-    | `lstm`                 | input_size, hidden_size, steps; batch, num_layers, bidirectional, proj_size |
-    | `top_k`                | rows, dim, queries                                      |
+    ragged_gather         rows, dim, ids; optionally weighted, tables
+    ragged_gather_reduce  rows, dim, ids, bags; optionally weighted, tables
+    lstm                  input_size, hidden_size, steps; optionally batch, num_layers, bidirectional,
+                          proj_size
+    top_k                 rows, dim, queries; optionally k
 
     All take `dtype`, which is "int8" unless given. `ids`, `bags` and `steps` are totals for the call.
     `flops` and `bytes_accessed` replace the computed values, and -1 leaves them automatic.
@@ -177,7 +183,7 @@ def estimate_cost(
         rows, dim = size("rows"), size("dim")
         table = TableInfo(rows, dim, dtype, rows * row_bytes(dtype, dim))
         if operator == "top_k":
-            cost = model.scan(table, queries=size("queries"))
+            cost = model.scan(table, queries=size("queries"), k=size("k", 10))
         else:
             bags = size("bags") if operator == "ragged_gather_reduce" else None
             weighted = bool(shape.pop("weighted", False))
@@ -197,7 +203,7 @@ def parse_cost_overrides(settings: Iterable[str]) -> dict[str, dict[str, float]]
             overrides.setdefault(operator, {})[quantity] = float(value)
         except ValueError:
             raise InvalidRequest(
-                f"the cost override {quoted(setting)} must look like lstm.flops=1e6 or lstm.bytes_accessed=-1."
+                f"the cost override {quoted(setting)} must look like lstm.flops=1e6."
             ) from None
     _checked_overrides(overrides)
     return overrides
@@ -213,7 +219,7 @@ def _checked_overrides(overrides: Mapping[str, Mapping[str, float]]) -> dict[str
             one_of(f"the overridden cost of {operator}", quantity, QUANTITIES)
             if not isinstance(value, Real) or not (value == AUTOMATIC or 0 <= value < 1e300):
                 raise InvalidRequest(
-                    f"{operator}.{quantity} is {quoted(value)}, but must be a number from 0 up, or -1 for automatic."
+                    f"{operator}.{quantity} is {quoted(value)}, but must be 0 or more, or -1 for automatic."
                 )
     return {
         op: {k: float(v) for k, v in values.items() if v != AUTOMATIC} for op, values in overrides.items()

@@ -75,7 +75,7 @@ def scan_rates(dtype: str) -> tuple[float, float]:
     """Seconds for top_k to read a stored value, and to score it against one query."""
     rng = np.random.default_rng(0)
     table = PackedTable.empty(dtype, 8192, 64)
-    # Any bytes below 64 are small, finite numbers in every format. Equal rows would defeat the search's pruning.
+    # These bytes are small, finite numbers in every format. Equal rows would defeat the search's pruning.
     table.data[:] = rng.integers(32, 64, table.data.shape, np.uint8)
 
     def seconds_per_value(queries: int) -> float:

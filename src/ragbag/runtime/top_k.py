@@ -43,7 +43,7 @@ class TopKOperator:
         search = Search(
             request.queries, request.k, request.metric == "cosine", request.exclude, feature.padding_id
         )
-        cost = context.costs.scan(info, queries=count).seconds
+        cost = context.costs.scan(info, queries=count, k=k).seconds
         reply_bytes = count * (k * _BYTES_PER_HIT + _BYTES_PER_QUERY)
         return TopKJob(request, context.parts.tables[feature.table], search, cost, reply_bytes)
 

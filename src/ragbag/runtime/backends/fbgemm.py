@@ -38,8 +38,8 @@ def table_batched_operator(tables: Sequence[tuple[str, PackedTable]]) -> Any:
         multiple = SparseType(table.dtype).align_size()
         if table.dim % multiple or not 0 < table.rows < 2**31:
             raise InvalidRequest(
-                f'table {quoted(name)} is {table.rows} by {table.dim}, but backend "fbgemm" needs 1 to 2**31 - 1 '
-                f"rows and, at {table.dtype}, a dim that is a multiple of {multiple}. {_REMEDY}"
+                f'table {quoted(name)} is {table.rows} by {table.dim}, but backend "fbgemm" needs 1 to '
+                f"2**31 - 1 rows and, at {table.dtype}, a dim that is a multiple of {multiple}. {_REMEDY}"
             )
         specs.append((name, table.rows, table.dim, SparseType(table.dtype), EmbeddingLocation.HOST))
     module = IntNBitTableBatchedEmbeddingBagsCodegen(specs, device="cpu", output_dtype=SparseType.FP32)
@@ -65,8 +65,8 @@ def _half_scale_and_bias(name: str, table: PackedTable) -> Bytes:
         ).max()
     if shift.max() > largest / 255:
         raise InvalidRequest(
-            f'table {quoted(name)}: backend "fbgemm" stores scale and bias as fp16, which cannot hold those of '
-            f"row {int(shift.argmax())}. {_REMEDY}"
+            f'table {quoted(name)}: backend "fbgemm" stores scale and bias as fp16, which cannot hold '
+            f"those of row {int(shift.argmax())}. {_REMEDY}"
         )
     return rounded.view(np.uint8)
 

@@ -110,7 +110,7 @@ class ReferenceTopK(OneAtATime):
     def prepare(self, request: TopKRequest) -> PlainJob:
         table = self._context.description.tables[check_top_k(request, self._context.description).table]
         count = len(request.queries)
-        cost = self._context.costs.scan(table, queries=count)
+        cost = self._context.costs.scan(table, queries=count, k=request.k)
         return PlainJob(request, cost.seconds, count * (12 * min(request.k, table.rows) + 8))
 
     def _answer(self, request: TopKRequest) -> TopK:
