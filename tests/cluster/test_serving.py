@@ -164,6 +164,18 @@ def test_a_local_ray_serves_a_checkpoint_and_leaves_nothing_behind(tmp_path, scr
 
 
 @needs_ray
+def test_stopping_while_ray_starts_leaves_nothing_behind(path, scratch):
+    with ServerProcess(path, "--shards", 2, env={"TMPDIR": scratch}, wait=False) as server:
+        wait_until(lambda: len(descendants(server.pid)) >= 3, "Ray's first processes")
+        server.process.terminate()
+        family = set()
+        wait_until(lambda: family.update(descendants(server.pid)) or server.process.poll() is not None)
+        assert server.stop() == 0
+    wait_until_gone(family)
+    assert not os.listdir(scratch)
+
+
+@needs_ray
 def test_a_local_ray_stays_on_loopback_and_ends_with_a_killed_command(path, tmp_path, scratch):
     """Runs in a network namespace of its own, where a stray connection is seen but goes nowhere."""
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

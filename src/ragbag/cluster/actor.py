@@ -12,7 +12,7 @@ from ragbag.cluster.shard import ShardSpec
 from ragbag.cluster.tls import admitting_only_the_router
 from ragbag.core.errors import InvalidRequest, RagbagError
 from ragbag.server.server import Server
-from ragbag.server.settings import Settings
+from ragbag.server.settings import HAND_OFF_COST, Settings
 from ragbag.server.tuning import tune_process
 
 
@@ -36,7 +36,9 @@ class ShardActor:
             if version != __version__:
                 raise InvalidRequest(f"it has ragbag {__version__}, but the router has {version}.")
             if self._server is None:
-                with admitting_only_the_router(replace(settings, host=host)) as own:
+                with admitting_only_the_router(
+                    replace(settings, host=host, max_inline_cost=HAND_OFF_COST)
+                ) as own:
                     self._server = Server(own, spec.load())
         except RagbagError as error:
             return type(error)(f"shard {spec.index} cannot start on {host}: {error}")

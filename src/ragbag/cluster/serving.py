@@ -5,11 +5,12 @@ old router has answered its last request.
 """
 
 import contextlib
+import logging
 import signal
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -24,16 +25,18 @@ from ragbag.kernels.cpu import available_threads
 from ragbag.runtime.bundle import Bundle
 from ragbag.runtime.checkpoint import Checkpoint
 from ragbag.runtime.loading import LoadOptions
-from ragbag.server.lifecycle import run_server
+from ragbag.server.lifecycle import Interrupted, run_server
 from ragbag.server.ports import free_host
 from ragbag.server.settings import Settings
 from ragbag.wire.limits import LARGEST_MESSAGE_SIZE, Limits
+
+log = logging.getLogger(__name__)
 
 # While one batch waits for its shards, another is cut and sent.
 _ROUTER_THREADS = 2
 _MAX_REPLICAS = 64
 # A cluster may be adding nodes. This machine will not grow.
-_CLUSTER_PATIENCE, _LOCAL_PATIENCE = 300.0, 0.0
+_CLUSTER_PATIENCE, _LOCAL_PATIENCE = 300.0, 20.0
 
 
 def serve_sharded(
@@ -55,15 +58,17 @@ def serve_sharded(
         raise InvalidRequest(f"--replicas is {replicas}, but must be from 1 to {_MAX_REPLICAS}.")
     session.require_ray()
     launcher = _Launcher(source, options, settings, shards, replicas, is_local=ray_address is None)
+    ray = session.RaySession(ray_address, min(shards * replicas, available_threads()))
     free_host(settings)
     signal.signal(signal.SIGHUP, lambda *_: None)  # nothing is loaded yet, so there is nothing to reload
-    ray = (
-        session.local_ray(min(shards * replicas, available_threads()))
-        if ray_address is None
-        else session.joined_ray(ray_address)
-    )
-    with ray, launcher.running():
-        run_server(launcher.load, front_settings(settings), source=source, watch=watch)
+    stops: list[int] = []
+    if ray_address is None:  # a Ray that is stopped half started leaves processes behind
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, _: stops.append(number))
+    # Ray starts first, because it forks, and installs signal handlers that the server's must replace.
+    with ray, launcher:
+        if not stops:
+            run_server(launcher.load, front_settings(settings), source=source, watch=watch)
 
 
 def front_settings(settings: Settings) -> Settings:
@@ -86,7 +91,6 @@ def shard_settings(front: Settings) -> Settings:
         max_queue=front.max_queue,
         max_queue_size=front.max_queue_size + LARGEST_MESSAGE_SIZE,
         max_batch_cost=front.max_batch_cost,
-        max_inline_cost=front.max_inline_cost,
         tls_cert=cert,
         tls_key=key,
         tls_client_ca=front.tls_client_ca and cert,
@@ -116,17 +120,18 @@ class _Launcher:
         self._retired: SimpleQueue[contextlib.ExitStack | None] = SimpleQueue()
         plan_report(self._read()[0], options.choices, shards)
         link_options(settings)
+        self._reaper = threading.Thread(target=self._reap, name="ragbag-reaper", daemon=True)
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        reaper = threading.Thread(target=self._reap, name="ragbag-reaper", daemon=True)
-        reaper.start()
-        try:
-            yield
-        finally:
-            for revision in [*self._live, None]:
-                self._retired.put(revision)
-            reaper.join()
+    def __enter__(self) -> None:
+        self._reaper.start()
+
+    def __exit__(self, *_: object) -> None:
+        for revision in [*self._live, None]:
+            self._retired.put(revision)
+        self._reaper.join(session.CLOSE_TIMEOUT)
+        if self._reaper.is_alive():
+            log.warning("Ray does not answer. Any shard that still runs ends with this process.")
+            raise Interrupted
 
     def load(self) -> Router:
         from ragbag.cluster.deployment import Deployment
@@ -151,7 +156,10 @@ class _Launcher:
     def _reap(self) -> None:
         while (revision := self._retired.get()) is not None:
             self._live.discard(revision)
-            revision.close()
+            try:
+                revision.close()
+            except Exception as error:  # Ray itself is gone, and the actors with it
+                log.warning("the shards of a revision could not be stopped: %s", error)
 
     def _read(self) -> tuple[Checkpoint, Bundle | None]:
         """The source, and its bundle if shards can read that as it is."""

@@ -7,7 +7,9 @@ import secrets
 import site
 import socket
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ _LONGEST_TEMP_DIR = 16
 # The least that Ray accepts. No rows pass through its object store.
 OBJECT_STORE_BYTES = 80 << 20
 _CONNECT_TIMEOUT = 5.0
+# Once Ray's head is gone, calls to it block for a minute.
+CLOSE_TIMEOUT = 15.0
 
 
 def require_ray() -> None:
@@ -50,9 +54,43 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
     )
 
 
+class RaySession:
+    """Ray is started and stopped by a thread of its own.
+
+    On the main thread it would take over SIGTERM while it starts. The thread lives on,
+    because Linux ends Ray's processes when the thread that started them ends.
+    """
+
+    def __init__(self, address: str | None, processes: int) -> None:
+        if address is not None and address != "auto":
+            _check_reachable(address)
+        self._ray = _local_ray(processes) if address is None else _connected({}, address=address)
+        self._is_joined = address is not None
+        self._thread = threading.Thread(target=self._hold, name="ragbag-ray", daemon=True)
+        self._opened: Future[None] = Future()
+        self._closing = threading.Event()
+
+    def __enter__(self) -> None:
+        self._thread.start()
+        self._opened.result()
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._thread.join(CLOSE_TIMEOUT if self._is_joined else None)
+
+    def _hold(self) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self._ray)
+            except Exception as error:
+                self._opened.set_exception(error)
+                return
+            self._opened.set_result(None)
+            self._closing.wait()
+
+
 @contextlib.contextmanager
-def local_ray(processes: int) -> Iterator[None]:
-    """Call it on the main thread, before Ray is imported. Ray's processes then end with this one."""
+def _local_ray(processes: int) -> Iterator[None]:
     with scratch_folder() as scratch:
         # Whoever reaches Ray's ports can run code, so other users of this machine are locked out.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -67,14 +105,6 @@ def local_ray(processes: int) -> Iterator[None]:
             _temp_dir=scratch,
         ):
             yield
-
-
-@contextlib.contextmanager
-def joined_ray(address: str) -> Iterator[None]:
-    if address != "auto":
-        _check_reachable(address)
-    with _connected({}, address=address):
-        yield
 
 
 def _check_reachable(address: str) -> None:
@@ -93,8 +123,9 @@ def _check_reachable(address: str) -> None:
 @contextlib.contextmanager
 def _connected(environment: Mapping[str, str], **options: Any) -> Iterator[None]:
     home = os.environ.get("HOME")
-    os.environ.update(environment)
-    import ray
+    # Otherwise a call that came after the shutdown would start a new Ray, with Ray's own defaults.
+    os.environ.update(environment, RAY_ENABLE_AUTO_CONNECT="0")
+    import ray  # which reads the environment
 
     try:
         try:
