@@ -191,6 +191,7 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_a_killed_command(path, tmp_
         family = descendants(server.pid)
         os.kill(int(server.wait_for(r"INFO \[(\d+)\]")[1]), signal.SIGKILL)
         wait_until_gone(family)
+    assert not os.listdir(scratch)
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
     assert len(addresses) > 10
     assert set(addresses) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}

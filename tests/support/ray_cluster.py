@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from ragbag.cluster.session import OBJECT_STORE_BYTES, loopback_environment, scratch_folder
+from ragbag.cluster.local_ray import LOOPBACK, OBJECT_STORE_BYTES, scratch_folder, scratch_home
 
 
 class RayCluster(ExitStack):
@@ -17,7 +17,7 @@ class RayCluster(ExitStack):
     def __init__(self):
         super().__init__()
         scratch = self.enter_context(scratch_folder())
-        self.environment = loopback_environment(Path(scratch)) | {"RAY_TMPDIR": scratch}
+        self.environment = LOOPBACK | scratch_home(scratch) | {"RAY_TMPDIR": scratch}
         self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         self._owner = self.enter_context(
             subprocess.Popen(

@@ -31,7 +31,7 @@ class ShardActor:
 
     async def start(self, spec: ShardSpec, settings: Settings, version: str) -> Whereabouts | RagbagError:
         """Serves `spec`, unless it already does."""
-        host = ray.util.get_node_ip_address()
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         try:
             if version != __version__:
                 raise InvalidRequest(f"it has ragbag {__version__}, but the router has {version}.")

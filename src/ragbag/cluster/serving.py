@@ -7,6 +7,7 @@ old router has answered its last request.
 import contextlib
 import logging
 import signal
+import sys
 import tempfile
 import threading
 import weakref
@@ -17,6 +18,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ragbag.cluster import session
+from ragbag.cluster.local_ray import local_ray
 from ragbag.cluster.report import plan_report
 from ragbag.cluster.router import Router
 from ragbag.cluster.tls import link_options
@@ -35,6 +37,8 @@ log = logging.getLogger(__name__)
 # While one batch waits for its shards, another is cut and sent.
 _ROUTER_THREADS = 2
 _MAX_REPLICAS = 64
+# Once Ray's head is gone, calls to it block for a minute.
+_STOP_TIMEOUT = 15.0
 # A cluster may be adding nodes. This machine will not grow.
 _CLUSTER_PATIENCE, _LOCAL_PATIENCE = 300.0, 20.0
 
@@ -58,16 +62,16 @@ def serve_sharded(
         raise InvalidRequest(f"--replicas is {replicas}, but must be from 1 to {_MAX_REPLICAS}.")
     session.require_ray()
     launcher = _Launcher(source, options, settings, shards, replicas, is_local=ray_address is None)
-    ray = session.RaySession(ray_address, min(shards * replicas, available_threads()))
+    if ray_address is not None and ray_address != "auto":
+        session.check_reachable(ray_address)
     free_host(settings)
     signal.signal(signal.SIGHUP, lambda *_: None)  # nothing is loaded yet, so there is nothing to reload
-    stops: list[int] = []
-    if ray_address is None:  # a Ray that is stopped half started leaves processes behind
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: stops.append(number))
-    # Ray starts first, because it forks, and installs signal handlers that the server's must replace.
-    with ray, launcher:
-        if not stops:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with contextlib.ExitStack() as stack:
+        if ray_address is None:
+            ray_address = stack.enter_context(local_ray(min(shards * replicas, available_threads())))
+        # Ray comes first, because it installs signal handlers that the server's must replace.
+        with session.joined(ray_address), launcher:
             run_server(launcher.load, front_settings(settings), source=source, watch=watch)
 
 
@@ -128,7 +132,7 @@ class _Launcher:
     def __exit__(self, *_: object) -> None:
         for revision in [*self._live, None]:
             self._retired.put(revision)
-        self._reaper.join(session.CLOSE_TIMEOUT)
+        self._reaper.join(_STOP_TIMEOUT)
         if self._reaper.is_alive():
             log.warning("Ray does not answer. Any shard that still runs ends with this process.")
             raise Interrupted
