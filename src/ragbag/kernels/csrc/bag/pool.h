@@ -120,6 +120,8 @@ void pool_segment(Segment& segment) {
   const float* const weights = segment.weights;
   const bool mean = segment.pooling == Pooling::kMean;
   const Prefetcher prefetcher(segment);
+  // A row that is slow to decode leaves the CPU's window too full to recover from a dropped prefetch.
+  constexpr int kRequests = (kFormat == Format::kInt8 || kFormat == Format::kInt4) && kVectors > 4 ? 4 : 2;
   float* out = segment.out;
 
   Totals<kFormat, kReduce, kVectors> totals(table);
@@ -129,7 +131,7 @@ void pool_segment(Segment& segment) {
     int64_t count = int64_t(lesser(uint64_t(lengths.data ? lengths[bag] : 1), uint64_t(id_count - i)));
     totals.begin(out);
     for (const int64_t end = i + count; i < end; ++i) {
-      prefetcher.ahead_of(i, totals.lines(table));
+      prefetcher.ahead_of<kRequests>(i, totals.lines(table));
       const int64_t id = ids[i];
       if (RB_UNLIKELY(uint64_t(id) >= uint64_t(table.rows) || id == padding_id)) {
         if (uint64_t(id) >= uint64_t(table.rows)) segment.met_bad_id = true;

@@ -26,11 +26,10 @@ class Prefetcher {
         ids_(static_cast<const uint8_t*>(segment.ids.data)),
         id_bytes_(segment.ids.wide ? 8 : 4),
         far_(larger<int64_t>(kLinesAhead * kCacheLine / (stride_ + kCacheLine), 3)),
-        near_(far_ * 3 / 8),
         head_(lesser(far_, segment.id_count)) {
     const int64_t bytes = segment.table.rows * stride_;
     far_end_ = bytes > kAlwaysCachedBytes ? segment.id_count - far_ : 0;
-    near_end_ = bytes > kTlbReachBytes ? segment.id_count - near_ : 0;
+    repeat_end_ = bytes > kTlbReachBytes ? far_end_ : 0;
   }
 
   // The first rows, for which ahead_of comes too late.
@@ -38,10 +37,14 @@ class Prefetcher {
     for (int64_t i = 0; i < head_; ++i) fetch(i, lines_to_prefetch(stride_));
   }
 
-  // A CPU drops prefetches while its page walkers are busy, so a large table's rows are requested twice.
+  // A CPU drops prefetches while its page walkers are busy, so a large table's rows are requested again.
+  template <int kRequests>
   RB_INLINE void ahead_of(int64_t i, int64_t lines) const {
     if (__builtin_expect(i < far_end_, 1)) fetch(i + far_, lines);
-    if (__builtin_expect(i < near_end_, 1)) fetch(i + near_, lines);
+    if (__builtin_expect(i < repeat_end_, 1)) {
+      RB_UNROLL
+      for (int left = kRequests - 1; left > 0; --left) fetch(i + left * (far_ / kRequests), lines);
+    }
   }
 
  private:
@@ -59,7 +62,7 @@ class Prefetcher {
   uintptr_t rows_;
   int64_t stride_;
   const uint8_t* ids_;
-  int64_t id_bytes_, far_, near_, head_, far_end_, near_end_;
+  int64_t id_bytes_, far_, head_, far_end_, repeat_end_;
 };
 
 }  // namespace rb::RB_ISA
