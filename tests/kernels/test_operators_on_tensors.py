@@ -65,6 +65,15 @@ def test_grouped_operators_match_torch(isa, wrap, dtype):
         assert_same(total, torch.index_add(array.to(wide), 0, index, update.to(wide)).to(array.dtype))
 
 
+@pytest.mark.parametrize("shape", [(0, 3), (4, 3), (4, 0)])
+def test_grouped_operators_on_empty_tensors(wrap, shape):
+    array, nothing = torch.rand(shape), torch.zeros(0, dtype=torch.int64)
+    assert_same(group_index_select([wrap(array)], [nothing])[0], array[:0])
+    assert_same(group_index_add([wrap(array)], [nothing], [array[:0]])[0], array)
+    with pytest.raises(InvalidRequest, match="out of range"):
+        group_index_select([wrap(array)], [torch.tensor([len(array)])])
+
+
 def test_each_result_follows_its_own_array(wrap):
     array, tensor = np.arange(3.0), torch.arange(3.0)
     results = group_index_select([array, wrap(tensor)], [torch.tensor([2]), np.array([1])])

@@ -31,7 +31,6 @@ def gather_and_name(
     x: Any, dim: int, index: Any, algorithm: str = "auto", threads: int | None = None
 ) -> tuple[Any, str]:
     """The result, and the algorithm that made it."""
-    answer: tuple[Any, str] | None
     # A small gather takes a few microseconds in all, so the usual arguments skip the full checks.
     usual_threads = threads is None or (type(threads) is int and 1 <= threads <= MAX_THREADS)
     if (
@@ -41,8 +40,8 @@ def gather_and_name(
         and type(algorithm) is str
         and algorithm in ALGORITHMS
     ):
-        answer = _native.gather(x, dim, index, algorithm, native_machine(), threads)
-        if answer:
+        answer: tuple[Any, str] | None = _native.gather(x, dim, index, algorithm, native_machine(), threads)
+        if answer is not None:
             return answer
     threads = resolve_threads(threads)
     if one_of("algorithm", algorithm, ALGORITHMS) == "auto":
@@ -82,7 +81,8 @@ def _fault(choices: int, dim: int, index: Ints, algorithm: str) -> InvalidReques
             f"{_native.MAX_DENSE_CHOICES}, but dim {dim} of x has size {choices}. {remedy}"
         )
     if algorithm == "rows":
-        differs = index != index[(..., *[slice(1)] * (index.ndim - dim - 1))]
+        firsts = tuple(slice(1 if axis > dim else None) for axis in range(index.ndim))
+        differs = index != index[firsts]
         if differs.any():
             position = [int(i) for i in np.unravel_index(np.argmax(differs), index.shape)]
             return InvalidRequest(

@@ -50,9 +50,7 @@ def as_values(value: Any, what: str) -> NDArray[Any]:
     array = to_numpy(value, what)
     if array.dtype.kind not in "biufc" or array.itemsize > _LARGEST_ITEM:
         raise InvalidRequest(f"{what} must hold numbers of up to 16 bytes, or bools, not {array.dtype}.")
-    if array.dtype.isnative and array.flags.aligned:
-        return array.view(array.dtype.type)
-    return array.astype(array.dtype.type)
+    return _readable(array)
 
 
 def lacks_numpy_dtype(value: Any) -> bool:
@@ -74,8 +72,13 @@ def as_index(value: Any, what: str) -> Ints:
         # numpy would read a True among integers as 1.
         items = np.array(value, dtype=object)
         return as_ints(list(items.flat), what).reshape(items.shape)
-    index = as_int_array(value, what)
-    return np.require(index, index.dtype.type, "A").view(index.dtype.type)
+    return _readable(as_int_array(value, what))
+
+
+def _readable(array: NDArray[Any]) -> NDArray[Any]:
+    # The view drops an explicit byte order, even the native one.
+    readable: NDArray[Any] = np.require(array, array.dtype.type, "A").view(array.dtype.type)
+    return readable
 
 
 def check_index(index: Ints, size: int, what: str, axis: str) -> None:

@@ -51,7 +51,7 @@ class TopKOperator:
         by_table: defaultdict[PackedTable, list[TopKJob]] = defaultdict(list)
         for job in jobs:
             by_table[job.table].append(job)
-        answers = {}
+        answers: dict[TopKJob, Found] = {}
         for table, sharers in by_table.items():
             threads = threads_for(sum(job.cost for job in sharers), self._context.threads)
             found = search_table(table, [job.search for job in sharers], threads)

@@ -123,9 +123,10 @@ void Operand::open_tensor() {
   if (torch.exchange->view_of(object.ptr(), &view) != 0) return PyErr_Clear();
   const int bytes = view.dtype.bits / 8;
   if (view.device.device_type != nb::device::cpu::value || view.dtype.lanes != 1 || view.dtype.bits % 8 ||
-      !is_supported_size(bytes) || view.ndim > kMaxAxes || !view.data || (view.ndim && !view.strides)) {
+      !is_supported_size(bytes) || view.ndim > kMaxAxes || (view.ndim && !view.strides)) {
     return;
   }
+  if (!view.data && !std::count(view.shape, view.shape + view.ndim, 0)) return;
   kind = static_cast<Kind>(view.dtype.code);
   data = static_cast<const uint8_t*>(view.data) + view.byte_offset;
   ndim = view.ndim;
