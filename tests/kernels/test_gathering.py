@@ -118,7 +118,7 @@ def test_auto_follows_the_shape():
     assert gather_and_name(x, 1, rows_index(x, 9).copy())[1] == "rows"
     assert gather_and_name(x, 1, rng.integers(100, size=x.shape))[1] == "sparse"
     tiny_axis = gather_and_name(x[0, :, :2], 1, rng.integers(2, size=(100, 64)))[1]
-    assert tiny_axis == ("sparse" if cpu.active_isa() == "scalar" else "dense")
+    assert tiny_axis == ("dense" if cpu.active_isa().startswith("avx") else "sparse")
 
 
 def test_the_variable_replaces_auto_but_not_a_named_algorithm(monkeypatch):
