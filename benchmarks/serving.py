@@ -32,7 +32,7 @@ from ragbag.runtime.parts import ModelParts, RunOptions
 from ragbag.server.metrics import proportional_memory
 from ragbag.wire.responses import encode_result, response_head
 
-ROUNDS, TURN_SECONDS = 7, 0.25
+ROUNDS, TURN_SECONDS = 15, 0.2
 PEERS = Path(__file__).with_name("serving_peers.py")
 rng = np.random.default_rng(0)
 
@@ -187,13 +187,16 @@ async def rmc2(stack: AsyncExitStack, folder: Path) -> None:
 
     turns = {
         "Model.lookup": in_process,
-        "empty handler": await load(stack, start(stack, PEERS, "empty", reply), requests, 1),
-        "ragbag unary": await load(stack, ours, requests, 1),
-        "ragbag stream": await load(stack, ours, requests, 1, stream=True),
+        "empty handler, 1 in flight": await load(stack, start(stack, PEERS, "empty", reply), requests, 1),
     }
-    result = await compare("RMC2: 32 tables × 64 bags × 120 ids, 1 in flight", turns)
-    for name in ("ragbag unary", "ragbag stream"):
-        verdict(f"{name} CPU over Model.lookup's", result[name].cpu / result["Model.lookup"].cpu, at_most=1.3)
+    for in_flight, transport in itertools.product((1, 8), ("unary", "stream")):
+        turn = await load(stack, ours, requests, in_flight, stream=transport == "stream")
+        turns[f"ragbag {transport}, {in_flight} in flight"] = turn
+    result = await compare("RMC2: 32 tables × 64 bags × 120 ids", turns)
+    for name in list(turns)[2:]:
+        verdict(
+            f"{name}: CPU over Model.lookup's", result[name].cpu / result["Model.lookup"].cpu, at_most=1.3
+        )
 
 
 def lstm_bundle(folder: Path, inputs: int, hidden: int) -> Path:
