@@ -5,7 +5,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip
 SOURCES := $(shell find src -name __pycache__ -prune -o -type f -print) CMakeLists.txt
 CXX_FILES := $(shell find src benchmarks -name '*.h' -o -name '*.cpp')
-BENCHMARKS ?= bags gather costs lstm top_k quantize conversion serving latency shards
+BENCHMARKS ?= bags gather costs lstm top_k quantize accuracy conversion serving latency shards
 
 .PHONY: install demo test test-emulated test-arm test-sanitized test-package lint format stubs bench clean
 .PRECIOUS: $(VENV)/.group-%

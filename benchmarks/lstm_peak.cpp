@@ -1,5 +1,6 @@
 // Prints the most multiply-adds a second, in billions, that one core does from registers: fp32, then int8.
-// It is built with -march=native, as a measure of the machine. The loops are assembly so that none is removed.
+// It is built with -march=native, as a measure of the machine. The loops are assembly so that all of them
+// run.
 #include <chrono>
 #include <cstdio>
 
@@ -36,7 +37,8 @@ constexpr int kLanes = 4;
 #endif
 #endif
 
-#define RUN(code) __asm__ volatile(code : : : "memory" CLOBBER(0) CLOBBER(1) CLOBBER(2) CLOBBER(3) TWELVE(CLOBBER))
+#define RUN(code) \
+  __asm__ volatile(code : : : "memory" CLOBBER(0) CLOBBER(1) CLOBBER(2) CLOBBER(3) TWELVE(CLOBBER))
 
 template <class Body>
 double best_rate(int per_lane, const Body& body) {

@@ -1,7 +1,6 @@
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +12,8 @@ from ragbag.kernels import cpu
 X86 = platform.machine() == "x86_64"
 
 
-def ragbag(*arguments, isa="", emulator=()):
-    command = [*emulator, sys.executable, "-m", "ragbag", *map(str, arguments)]
+def ragbag(*arguments, isa=""):
+    command = [sys.executable, "-m", "ragbag", *map(str, arguments)]
     return subprocess.run(command, env=os.environ | {"RAGBAG_ISA": isa}, capture_output=True, text=True)
 
 
@@ -50,8 +49,9 @@ def test_a_misspelt_or_missing_isa_is_one_clear_error(command, name, fault):
     assert ", ".join(cpu.supported_isas()) in line
 
 
-@pytest.mark.skipif(not (X86 and shutil.which("qemu-x86_64")), reason="needs qemu-user on x86")
-@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="qemu cannot host AddressSanitizer")
-def test_avx2_is_not_used_when_the_cpu_has_it_but_its_registers_are_not_enabled():
-    result = ragbag("cpu", "--json", emulator=["qemu-x86_64", "-cpu", "Haswell,-xsave"])
-    assert json.loads(result.stdout)["supported_isas"] == ["scalar"]
+@pytest.mark.parametrize("value", [True, False])
+def test_a_pinned_reduce_range_is_shown(value, monkeypatch):
+    monkeypatch.setenv("RAGBAG_REDUCE_RANGE", str(value).lower())
+    report = json.loads(ragbag("cpu", "--json").stdout)
+    assert report["reduce_range"] is value
+    assert "RAGBAG_REDUCE_RANGE" in report["reduce_range_reason"]

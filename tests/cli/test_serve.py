@@ -34,7 +34,7 @@ def checkpoint(tmp_path_factory):
 def server(checkpoint):
     variables = {"RAGBAG_NAME": ODD_NAME, "RAGBAG_MAX_IDS": "100", "RAGBAG_METRICS_PORT": "0"}
     flags = "--dtype", "fp32", "--pooling", "user=max", "--no-reduce-range", "--workers", 2
-    with ServerProcess(checkpoint, *flags, "--cost", "lstm.flops=1e6", env=variables) as process:
+    with ServerProcess(checkpoint, *flags, "--costs", "lstm.flops=1e6", env=variables) as process:
         yield process
     assert process.process.returncode == 0
 
@@ -116,13 +116,22 @@ def test_lookup_prints_json(server):
     assert report["assumed_pooling"] == []
 
 
+def test_lookup_takes_a_pooling_for_one_feature(server):
+    flags = "--pooling", "item=mean", "--pooling", "sum", "--json"
+    features = json.loads(run_command("lookup", server.address, "item=0,3", "user=1", *flags).stdout)[
+        "features"
+    ]
+    assert features["towers.item"] == {"pooling": "mean", "values": [[2.5, 25]]}
+    assert features["user"]["pooling"] == "sum"
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["item"], "is not a bag"),
         (["item=1,,2"], "is not a bag"),
         (["item=1.5"], "is not a bag"),
-        (["item=4"], "id 4 at position 0 is out of range"),
+        (["item=4"], "id 4 at position 0 is out of range (rows: 4). Pass --out-of-range skip"),
         (["item=" + "9" * 25], "out of range for a signed 64-bit integer"),
         (["usre=1"], 'Did you mean "user"?'),
         (["item=1", "item=2", "user=1"], "one bag for each item"),

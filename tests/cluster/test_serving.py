@@ -225,4 +225,4 @@ def test_an_address_with_no_ray_is_refused_at_once(path):
 
 def test_a_missing_ray_names_the_extra(path, monkeypatch):
     monkeypatch.setattr(session, "find_spec", lambda _: None)
-    assert_refused(run_command("serve", path, "--shards", 2), "ragbag[ray]")
+    assert_refused(run_command("serve", path, "--shards", 2), ".[ray]")

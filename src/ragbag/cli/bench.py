@@ -41,7 +41,9 @@ def bench(
     ] = None,
     top_k: Annotated[int | None, _request(metavar="K", min=1, help="Search --feature for K rows.")] = None,
     batch: Annotated[int, _request(metavar="N", min=1, help="Bags, sequences or queries a request.")] = 1,
-    length: Annotated[int, _request(metavar="N", min=0, help="Ids a bag, or steps a sequence.")] = 8,
+    length: Annotated[
+        int | None, _request(metavar="N", min=0, help="Ids a bag, or steps a sequence. Default: 8.")
+    ] = None,
     seed: Annotated[int, _request(metavar="N", min=0, help="Seeds the ids and the send times.")] = 0,
     timeout: Timeout = 10.0,
     tls: Tls = False,
@@ -53,6 +55,9 @@ def bench(
     """Put a server under load, and report throughput, latency, errors and batch size."""
     if rate is not None and concurrency is not None:
         raise InvalidRequest("--rate sends whatever is in flight, so it takes no --concurrency. Give one.")
+    if top_k is not None and length is not None:
+        raise InvalidRequest("--top-k sends queries, which have no --length. Leave it out.")
+    length = Workload.length if length is None else length
     load = Load(rate=rate, concurrency=concurrency or 8, duration=duration, warmup=warmup, seed=seed)
     workload = Workload(features=feature or (), lstm=lstm, top_k=top_k, batch=batch, length=length)
     client = AsyncClient(

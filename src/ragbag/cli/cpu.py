@@ -1,13 +1,26 @@
 """`ragbag cpu`."""
 
 import os
+from typing import Annotated
+
+import typer
 
 from ragbag.cli.output import JsonFlag, print_json
 from ragbag.kernels import cpu as machine
 
 
-def cpu(as_json: JsonFlag = False) -> None:
-    """Show the instruction set that was found, the one in use, the default reduce_range, and why."""
+def cpu(
+    pinned: Annotated[
+        bool | None,
+        typer.Option(
+            "--reduce-range/--no-reduce-range",
+            envvar="RAGBAG_REDUCE_RANGE",
+            help="As for serve.",
+        ),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the instruction set that was found, the one in use, reduce_range, and why."""
     found, used, supported = machine.detected_isa(), machine.active_isa(), machine.supported_isas()
     reduce_range, threads = machine.default_reduce_range(), machine.available_threads()
     isa_reason = (
@@ -16,6 +29,9 @@ def cpu(as_json: JsonFlag = False) -> None:
         else "the best that this CPU has and its OS has enabled"
     )
     range_reason = _range_reason(used, reduce_range)
+    if pinned is not None:
+        range_reason = f"set by RAGBAG_REDUCE_RANGE or its flag; the default is {str(reduce_range).lower()}"
+        reduce_range = pinned
     if as_json:
         print_json(
             {

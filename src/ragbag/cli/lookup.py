@@ -1,6 +1,7 @@
 """`ragbag lookup`"""
 
 import re
+from collections.abc import Collection
 from typing import Annotated
 
 import typer
@@ -24,8 +25,8 @@ def lookup(
         ),
     ],
     pooling: Annotated[
-        str | None,
-        typer.Option(metavar="MODE", help="sum, mean, max or none. Default: each feature's own."),
+        list[str] | None,
+        typer.Option(metavar="MODE", help="sum, mean, max or none; or item=mean. Default: the model's."),
     ] = None,
     out_of_range: Annotated[str, typer.Option(metavar="ACTION", help="error or skip.")] = "error",
     timeout: Timeout = 10.0,
@@ -44,9 +45,13 @@ def lookup(
         features: dict[str, list[list[int]]] = {}
         for name, ids in parsed:
             features.setdefault(find_one(name, model.features, "feature") or name, []).append(ids)
-        result = client.lookup(features, pooling=pooling, out_of_range=out_of_range)
-    modes = {name: pooling or model.features[name].pooling for name in result}
-    assumed = [] if pooling else [name for name in result if name in model.assumed_pooling]
+        asked = _pooling_by_feature(pooling or [], features, model.features)
+        try:
+            result = client.lookup(features, pooling=asked, out_of_range=out_of_range)
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error).replace('out_of_range="skip"', "--out-of-range skip")) from None
+    modes = {name: asked.get(name, model.features[name].pooling) for name in result}
+    assumed = [name for name in result if name in model.assumed_pooling and name not in asked]
     if json:
         outputs = {name: {"pooling": modes[name], "values": _numbers(rows)} for name, rows in result.items()}
         print_json({"revision": result.revision, "assumed_pooling": assumed, "features": outputs})
@@ -57,6 +62,15 @@ def lookup(
             print("  " + " ".join(map(str, row)))
     if assumed:
         print(f'Pooling "sum" was assumed for {listed(assumed)}. Set it with --pooling.')
+
+
+def _pooling_by_feature(settings: list[str], sent: Collection[str], known: Collection[str]) -> dict[str, str]:
+    """A feature's own setting wins over one for all."""
+    modes: dict[str, str] = {}
+    items = [item.strip().rpartition("=") for setting in settings for item in setting.split(",")]
+    for name, _, mode in sorted(items, key=lambda item: bool(item[0])):
+        modes |= dict.fromkeys([find_one(name, known, "feature") or name] if name else sent, mode)
+    return modes
 
 
 def _parse_bag(text: str) -> tuple[str, list[int]]:

@@ -1,6 +1,7 @@
 """The `ragbag` command."""
 
 import io
+import os
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -28,9 +29,7 @@ def _root(
     """Quantize a recommender's embedding tables and LSTMs, serve them, and check them against fp32."""
 
 
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the terminal's encoding
+def _run() -> None:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     # Importing only the command that was asked for keeps grpc out of the others' start-up.
@@ -38,6 +37,21 @@ def main() -> None:
         app.command(name)(getattr(import_module(f"ragbag.cli.{name}"), name))
     try:
         app(prog_name="ragbag")
-    except RagbagError as error:
-        print(f"error: {error}", file=sys.stderr)
+    finally:
+        sys.stdout.flush()  # so that a failure to write is ours to report
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the terminal's encoding
+    try:
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (RagbagError, OSError) as error:
+        if isinstance(error, OSError):
+            # Python would try again at exit to write what is left.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -14,7 +14,7 @@ _CONNECT_TIMEOUT = 5.0
 
 def require_ray() -> None:
     if find_spec("ray") is None:
-        raise InvalidRequest("--shards needs Ray, which is not installed. Run: pip install 'ragbag[ray]'")
+        raise InvalidRequest("--shards needs Ray. Run pip install '.[ray]' in ragbag's source folder.")
 
 
 @contextlib.contextmanager

@@ -145,7 +145,8 @@ def _vector_sequences(sequences: Any) -> tuple[Floats, Ints]:
             raise InvalidRequest(f"{expected} array, not shape {block.shape}. For ids, pass table=.")
         batch, steps, width = block.shape
         return block.reshape(batch * steps, width), np.full(batch, steps)
-    if not isinstance(sequences, list | tuple):
+    # torch's PackedSequence is a tuple too.
+    if not isinstance(sequences, list | tuple) or hasattr(sequences, "batch_sizes"):
         raise InvalidRequest(f"{expected} array, not {type(sequences).__name__}. For ids, pass table=.")
     arrays = [as_floats(item, f"sequence {position}") for position, item in enumerate(sequences)]
     filled = [array for array in arrays if array.shape != (0,)]

@@ -4,9 +4,9 @@ import asyncio
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection, reflection_pb2
+from google.protobuf.runtime_version import VersionError
 
+from ragbag.core.errors import RagbagError
 from ragbag.core.protocol import Engine
 from ragbag.server import open_inference
 from ragbag.server.handlers import recommender_handler
@@ -16,6 +16,16 @@ from ragbag.server.settings import Settings, address_of
 from ragbag.server.stream import Streams
 from ragbag.wire.generated import POOL
 from ragbag.wire.methods import SERVICE
+
+try:
+    from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+    from grpc_reflection.v1alpha import reflection, reflection_pb2
+except VersionError:
+    raise RagbagError(
+        "gRPC's health and reflection packages need a newer protobuf than is installed, as happens when "
+        "tritonclient downgrades it. Install that package again together with them, as in: "
+        "pip install 'tritonclient[grpc]' grpcio-health-checking grpcio-reflection"
+    ) from None
 
 _LAST_WRITES = 5.0
 

@@ -114,7 +114,8 @@ double estimate_seconds(Algorithm algorithm, const Walk& walk, int lanes, const 
   double an_item = 6, a_line = 15, reads = 1;
   if (algorithm == kDense) {
     const bool vectors = dense_is_vectorized(plane.item_bytes, columns, plane.wide_index) && width >= lanes;
-    an_item = vectors ? (12 + 7 * choices) * std::ceil(width / lanes) / width : 8 + 6 * choices;
+    // Fewer ports take vector instructions than take the scalar ones of `sparse`.
+    an_item = vectors ? 1.7 * (12 + 7 * choices) * std::ceil(width / lanes) / width : 8 + 6 * choices;
     if (columns.source_stride) reads = choices;
   } else if (algorithm == kRows) {
     const bool contiguous = columns.source_stride == plane.item_bytes;
