@@ -71,3 +71,18 @@ def test_the_checkpoint_is_never_overwritten(source, flags):
     before = source.read_bytes()
     assert_refused(run_command("convert", source, "-o", source, *flags), "would be lost")
     assert source.read_bytes() == before
+
+
+def test_widening_is_said_to_restore_nothing(source, bundle, tmp_path):
+    assert "Widening" not in run_command("convert", source, "-o", bundle, "--dtype", "int4").stdout
+    again = ("convert", bundle, "-o", tmp_path / "wide")
+    assert "Widening" not in run_command(*again).stdout
+    assert "Widening restores nothing" in run_command(*again, "--dtype", "fp32").stdout
+    assert json.loads(run_command(*again, "--dtype", "item=int8", "--json").stdout)["widened"] == ["item"]
+
+
+@pytest.mark.parametrize("budget", [(), ("--max-error", "0.1")])
+def test_an_lstm_cannot_be_pinned_to_fp16(source, bundle, budget):
+    assert_refused(
+        run_command("convert", source, "-o", bundle, "--dtype", "rnn=fp16", *budget), "cannot be fp16"
+    )

@@ -80,3 +80,13 @@ def test_bad_input_exits_2_with_one_line(tmp_path):
     result = inspect(tmp_path / "model.pt")
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
     assert "is empty" in result.stderr
+
+
+def test_many_entries_skipped_for_one_reason_share_a_line(tmp_path):
+    optimizer = {"state": {i: {"exp_avg": T} for i in range(40)}}
+    path = saved({"model": {"item.weight": T, "item.scale": T[0]}, "optimizer": optimizer}, tmp_path / "a.pt")
+    lines = inspect(path).stdout.splitlines()
+    (line,) = [line for line in lines if "optimizer state" in line]
+    assert "optimizer.state.0.exp_avg and 39 more" in line
+    assert any("model.item.scale" in line for line in lines)
+    assert len(json.loads(inspect(path, "--json").stdout)["skipped"]) == 41

@@ -1,3 +1,4 @@
+import copy
 import pickle
 import subprocess
 import sys
@@ -201,3 +202,51 @@ def test_neither_a_checkpoint_nor_a_bundle_imports_torch(tmp_path):
     subprocess.run(
         [sys.executable, "-c", script, saved(Net(), tmp_path / "model.pt"), tmp_path / "bundle"], check=True
     )
+
+
+@pytest.mark.parametrize(
+    ("feature", "options", "expected"),
+    [
+        (Feature("history"), {}, ("mean", 2)),
+        (Feature("history", pooling="max"), {}, ("max", 2)),
+        (Feature("history", padding_id=0), {}, ("mean", 0)),
+        (Feature("history"), {"pooling": {"h": "sum"}, "padding_id": {"h": None}}, ("sum", None)),
+        (Feature("user"), {"pooling": {"user": "max"}, "padding_id": {"user": 1}}, ("max", 1)),
+    ],
+)
+def test_a_feature_inherits_what_it_does_not_state(tmp_path, feature, options, expected):
+    model = ragbag.load(Net(), features={"h": feature}, **options)
+    assert (model.features["h"].pooling, model.features["h"].padding_id) == expected
+    model.save(tmp_path / "bundle")
+    assert ragbag.load(tmp_path / "bundle").features == model.features
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "int4"])
+def test_an_lstm_named_outright_must_get_a_format_that_it_has(dtype):
+    net = torch.nn.ModuleDict({"tower": Net()})
+    for name in ("rnn", "tower.rnn"):
+        with pytest.raises(InvalidRequest, match=f'LSTM "tower.rnn" cannot be {dtype}'):
+            ragbag.load(net, dtype={name: dtype})
+    assert ragbag.load(net, dtype={"tower.*": dtype}).lstms["tower.rnn"].dtype == "int8"
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ({"t": T}, {"root": "nope"}, "no part that it could name. Leave it out"),
+        ({"tower.t.weight": T}, {"root": "nope"}, 'The names are: "tower"'),
+        ({"t": T}, {"layout": {"t": "int8:2"}}, r"no quantized \(uint8\) rows. Leave it out"),
+        ({"t": T}, {"layout": "bidirectional"}, "no quantized LSTM"),
+        ({"t": [[1.0, 2.0]]}, {}, r'"t": not a tensor \(list\).*numpy.array'),
+    ],
+)
+def test_a_refusal_says_what_the_source_lacks(source, options, message):
+    with pytest.raises(ragbag.RagbagError, match=message):
+        ragbag.load(source, **options)
+
+
+def test_a_model_is_its_own_copy_and_says_what_to_do_instead_of_pickling():
+    model = ragbag.load({"t": T})
+    assert copy.copy(model) is copy.deepcopy(model) is model
+    with pytest.raises(TypeError, match="Save a bundle"):
+        pickle.dumps(model)

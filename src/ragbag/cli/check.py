@@ -15,6 +15,7 @@ from ragbag.cli.options import Source, with_load_options
 from ragbag.cli.output import JsonFlag, print_json, print_table, printable
 from ragbag.core.errors import InvalidRequest
 from ragbag.runtime.bundle.files import replacing
+from ragbag.runtime.bundle.targets import file_path, require_no_checkpoint
 from ragbag.runtime.loading import LoadOptions
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def check(
     ] = None,
     lstm_inputs: LstmInputs = None,
     seed: Annotated[int, typer.Option(help="Chooses the sampled inputs.", metavar="N")] = 0,
-    html: Annotated[Path | None, typer.Option(help="Also write a page with plots.", metavar="FILE")] = None,
+    html: Annotated[str | None, typer.Option(help="Also write a page with plots.", metavar="FILE")] = None,
     as_json: JsonFlag = False,
     timeout: Timeout = 30.0,
     tls: Tls = False,
@@ -60,8 +61,10 @@ def check(
     if bundle is not None:
         _refuse(context, ["dtype"], "with --bundle, whose formats are already chosen")
         options = dataclasses.replace(options, dtype=None)
-    if html is not None:
-        require_output_path(html, [*options.read(source).files, bundle, requests])
+    page_path = None if html is None else file_path(html)
+    if page_path is not None:
+        require_output_path(page_path, [*options.read(source).files, bundle, requests])
+        require_no_checkpoint(page_path)
 
     with contextlib.ExitStack() as stack:
         target = bundle if server is None else stack.enter_context(ragbag.Client(server, **connection))
@@ -74,9 +77,9 @@ def check(
         print_json({"passed": passed, "error_limit": max_error, **report.to_dict()})
     else:
         _print_report(report, sentence)
-    if html is not None:
+    if page_path is not None:
         content = page.render(report, max_error).encode()
-        with replacing(html, len(content)) as descriptor, open(descriptor, "wb", closefd=False) as file:
+        with replacing(page_path, len(content)) as descriptor, open(descriptor, "wb", closefd=False) as file:
             file.write(content)
     if not passed:
         raise typer.Exit(1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,13 +13,14 @@ from ragbag.core.description import DTYPES
 from ragbag.core.errors import InvalidRequest, listed
 from ragbag.core.sizes import format_size, parse_size
 from ragbag.runtime.bundle import Bundle
+from ragbag.runtime.bundle.targets import file_path, require_no_checkpoint
 from ragbag.runtime.checkpoint import Checkpoint
 from ragbag.runtime.loading import LoadOptions
 
 if TYPE_CHECKING:
     from ragbag.runtime.accuracy.budget import BudgetPlan
 
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The bundle to write.")]
+Output = Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The bundle to write.")]
 
 
 @with_load_options(without=RUN_FLAGS)
@@ -38,13 +38,14 @@ def convert(
     json: JsonFlag = False,
 ) -> None:
     """Quantize a checkpoint into a bundle. It streams, so the checkpoint need not fit in memory."""
-    start = time.perf_counter()
+    start, target = time.perf_counter(), file_path(output)
     size_limit = None if max_size is None else parse_size(max_size, "--max-size")
     checkpoint, plan = options.read(source), None
     if max_error is not None or size_limit is not None:
         from ragbag.runtime.accuracy.budget import plan_within  # imports torch
 
-        require_output_path(output.expanduser(), () if checkpoint.bundle else checkpoint.files)
+        require_output_path(target, () if checkpoint.bundle else checkpoint.files)
+        require_no_checkpoint(target)
         with progress_bar("measuring") as progress:
             plan = plan_within(
                 checkpoint,
@@ -60,7 +61,7 @@ def convert(
     elif lstm_inputs:
         raise InvalidRequest("--lstm-inputs means nothing without --max-error or --max-size. Leave it out.")
     with progress_bar("converting") as progress:
-        bundle = options.convert(checkpoint, output, progress=progress)
+        bundle = options.convert(checkpoint, target, progress=progress)
     report = _describe(checkpoint, bundle) | {"seconds": round(time.perf_counter() - start, 3)}
     if plan is not None:
         report["plan"] = {"max_error": plan.max_error, **dataclasses.asdict(plan)}
@@ -84,8 +85,22 @@ def _describe(checkpoint: Checkpoint, bundle: Bundle) -> dict[str, Any]:
         "features": {name: dataclasses.asdict(feature) for name, feature in bundle.features.items()},
         "lstms": {name: dataclasses.asdict(lstm.info) for name, lstm in bundle.lstms.items()},
         "assumed_pooling": [name for name, feature in bundle.features.items() if feature.pooling is None],
+        "widened": _widened(checkpoint, bundle),
         "skipped": [dataclasses.asdict(entry) for entry in checkpoint.skipped],
     }
+
+
+def _widened(checkpoint: Checkpoint, bundle: Bundle) -> list[str]:
+    """What was already rounded, and now has a wider format."""
+    tables = [
+        name
+        for name, table in checkpoint.tables.items()
+        if table.kept_dtype and DTYPES.index(bundle.tables[name].dtype) < DTYPES.index(table.kept_dtype)
+    ]
+    lstms = checkpoint.lstms
+    return tables + [
+        name for name in lstms if lstms[name].quantized and bundle.lstms[name].info.dtype == "fp32"
+    ]
 
 
 def _print_plan(plan: "BudgetPlan") -> None:
@@ -128,5 +143,10 @@ def _print(report: dict[str, Any]) -> None:
     )
     if report["assumed_pooling"]:
         print(f"Sum pooling is assumed for {listed(report['assumed_pooling'], 4)}. Set it with --pooling.")
+    if report["widened"]:
+        print(
+            f"Widening restores nothing: the source had already rounded {listed(report['widened'], 4)}. "
+            "For more accuracy, convert the float checkpoint."
+        )
     if report["skipped"]:
         print(f"Entries skipped: {len(report['skipped'])}. `ragbag inspect` lists them.")

@@ -1,6 +1,7 @@
 """`ragbag inspect`"""
 
 import dataclasses
+from collections import Counter
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +19,8 @@ from ragbag.runtime.names import assign
 from ragbag.runtime.planning import Choices, choose_dtypes, choose_features
 
 _LSTM_DTYPES = ("fp32", "int8")
+# More skipped entries than this with one reason share a line.
+_LISTED_SKIPS = 5
 
 Shards = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Show how N shards would divide the tables.")
@@ -72,7 +75,7 @@ def _describe(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
     }
     described = {}
     for name, feature in features.items():
-        is_unrecorded = name in tables and not checkpoint.tables[name].records_padding
+        is_unrecorded = not checkpoint.tables[feature.table].records_padding and feature.table not in padded
         described[name] = {
             "table": feature.table,
             "pooling": feature.pooling or "sum",
@@ -150,10 +153,20 @@ def _print_lstms(report: dict[str, Any]) -> None:
 
 
 def _print_skipped(report: dict[str, Any]) -> None:
-    if report["skipped"]:
+    counts = Counter(entry["reason"] for entry in report["skipped"])
+    rows, grouped = [], set()
+    for entry in report["skipped"]:
+        key, reason = entry["key"], entry["reason"]
+        if counts[reason] <= _LISTED_SKIPS:
+            rows.append([key, " × ".join(map(str, entry["shape"] or ())), reason])
+        elif reason not in grouped:
+            grouped.add(reason)
+            rows.append([f"{key} and {counts[reason] - 1:,} more", "", reason])
+    if rows:
         print()
-        rows = ([e["key"], " × ".join(map(str, e["shape"] or ())), e["reason"]] for e in report["skipped"])
         print_table(["skipped", "shape", "reason"], rows)
+    if grouped:
+        print("--json lists every skipped entry.")
 
 
 def _print_assumptions(report: dict[str, Any]) -> None:

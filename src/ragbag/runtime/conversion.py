@@ -1,7 +1,6 @@
 """Carries out a plan: into memory, into a mapping, or into a bundle."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from ragbag.core.errors import CheckpointError, quoted
@@ -11,6 +10,7 @@ from ragbag.runtime.bundle import Bundle, open_bundle
 from ragbag.runtime.bundle.files import private_file
 from ragbag.runtime.bundle.header import build_header
 from ragbag.runtime.bundle.reader import StoredTable
+from ragbag.runtime.bundle.targets import file_path
 from ragbag.runtime.bundle.writer import stream_plan, write_plan
 from ragbag.runtime.checkpoint import Checkpoint
 from ragbag.runtime.memory import available_memory
@@ -29,7 +29,7 @@ def write_checkpoint(
     threads: int,
     progress: Progress | None = None,
 ) -> Bundle:
-    target = Path(path).expanduser()
+    target = file_path(path)
     if checkpoint.bundle is None and os.path.exists(target) and any(map(target.samefile, checkpoint.files)):
         raise CheckpointError(
             f"{quoted(target)} is the checkpoint itself, which would be lost. Write to another file."

@@ -1,6 +1,7 @@
 """From a checkpoint or a bundle to a Model."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,7 @@ def load(
         dtype: `fp32`, `fp16`, `int8` or `int4`, or `{glob: dtype}`. By default, what is bundled or
             already quantized is kept, and the rest becomes int8. LSTMs are fp32 if asked, else int8.
         tables: The matrices to load as tables, instead of those that look like tables.
-        features: More features, beyond each table's own.
+        features: More features, beyond each table's own, from which they inherit what they do not state.
         pooling: `sum`, `mean`, `max` or `none`, or `{glob: pooling}`, over what the source records.
         padding_id: The id that counts for nothing, or `{glob: id or None}`.
         root: The dotted key of the part to load, where a file holds several models.
@@ -117,8 +118,11 @@ class LoadOptions:
         if self.mmap is not None and not isinstance(self.mmap, bool):
             raise InvalidRequest(f"mmap is {quoted(self.mmap)}, but must be True, False or None.")
         choices, threads = self.choices, resolve_threads(self.threads)
+        checkpoint = self.read(source)
+        for warning in checkpoint.warnings:
+            warnings.warn(warning, stacklevel=4)  # the caller of `ragbag.load`
         return build_parts(
-            self.read(source),
+            checkpoint,
             choices,
             threads=threads,
             mmap=self.mmap,

@@ -37,6 +37,11 @@ def find_all(pattern: str, names: Collection[str], option: str) -> list[str]:
 
 
 def no_match(pattern: str, names: Collection[str], option: str) -> NotFound:
+    if not names:
+        return NotFound(
+            f"{option}: {quoted(pattern)} matches nothing, as the source has no part that it could name. "
+            "Leave it out."
+        )
     return NotFound(f"{option}: {quoted(pattern)} matches nothing. The names are: {listed(names)}.")
 
 

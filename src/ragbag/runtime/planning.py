@@ -70,7 +70,12 @@ class Choices:
 
 def choose_dtypes(checkpoint: Checkpoint, dtype: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """The dtype of each table, and of each LSTM."""
-    asked = assign(dtype, dict.fromkeys([*checkpoint.tables, *checkpoint.lstms]), "dtype")
+    names = dict.fromkeys([*checkpoint.tables, *checkpoint.lstms])
+    asked = assign(dtype, names, "dtype")
+    for pattern, value in dtype.items():
+        named = find_one(pattern, names, "dtype")
+        if named is not None and named not in checkpoint.tables and value not in ("fp32", "int8"):
+            raise InvalidRequest(f"dtype: LSTM {quoted(named)} cannot be {value}. Give it fp32 or int8.")
     tables = {
         name: asked.get(name) or table.kept_dtype or "int8" for name, table in checkpoint.tables.items()
     }
@@ -100,7 +105,8 @@ def choose_features(checkpoint: Checkpoint, choices: Choices) -> dict[str, Featu
         )
     settings: dict[str, Mapping[str, Any]] = {"pooling": choices.pooling, "padding_id": choices.padding_id}
     for field, values in settings.items():
-        for name, value in assign(values, features, field).items():
+        assigned = assign(values, features, field)
+        for name, value in assigned.items():
             own = getattr(choices.features.get(name), field, None)
             if own is None:
                 features[name] = dataclasses.replace(features[name], **{field: value})
@@ -108,6 +114,10 @@ def choose_features(checkpoint: Checkpoint, choices: Choices) -> dict[str, Featu
                 raise InvalidRequest(
                     f"feature {quoted(name)} is given {field} {own} and {value}. Give it once."
                 )
+        for name, feature in choices.features.items():
+            if getattr(feature, field) is None and name not in assigned:
+                inherited = getattr(features[features[name].table], field)
+                features[name] = dataclasses.replace(features[name], **{field: inherited})
     for name, feature in features.items():
         rows = tables[feature.table].rows
         if feature.padding_id is not None and not 0 <= feature.padding_id < rows:

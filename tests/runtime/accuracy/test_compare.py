@@ -226,3 +226,11 @@ def test_conflicting_or_wrong_arguments_are_refused(state, tmp_path):
     ]:
         with pytest.raises(InvalidRequest, match=message):
             ragbag.check(state, **arguments)
+
+
+def test_a_lost_padding_id_is_a_mismatch():
+    module = nn.ModuleDict({"seen": nn.EmbeddingBag(30, 8, mode="mean", padding_idx=2)})
+    state = module.state_dict()
+    (mismatch,) = ragbag.check(module, ragbag.load(state, pooling="mean")).mismatches
+    assert "has no padding id, but the source records 2" in mismatch
+    assert ragbag.check(module, ragbag.load(state, pooling="mean", padding_id=2)).mismatches == ()

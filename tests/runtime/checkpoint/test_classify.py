@@ -16,7 +16,7 @@ from ragbag.runtime.checkpoint import read_checkpoint
         (nn.Linear(4, 4), "weight", "Linear"),
         (
             nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
-            "parametrizations.weight.original1",
+            "weight",
             "Linear",
         ),
         (nn.GRU(3, 4), "weight_ih_l0", "a GRU"),

@@ -15,6 +15,7 @@ from ragbag.runtime.bundle.header import build_header
 from ragbag.runtime.checkpoint import Checkpoint
 from ragbag.runtime.loading import LoadOptions
 from ragbag.runtime.names import assign
+from ragbag.runtime.planning import choose_dtypes
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def plan_within(
     What `options.dtype` names keeps that format.
     """
     names = dict.fromkeys([*checkpoint.tables, *checkpoint.lstms])
+    choose_dtypes(checkpoint, options.choices.dtype)  # refuses a format that an LSTM cannot have
     pinned = assign(options.choices.dtype, names, "dtype")
     if len(pinned) == len(names):
         raise InvalidRequest(

@@ -17,6 +17,7 @@ from ragbag.runtime.accuracy.samples import Inputs
 from ragbag.runtime.accuracy.tables import compare_table
 from ragbag.runtime.checkpoint import Checkpoint, read_checkpoint
 from ragbag.runtime.loading import LoadOptions
+from ragbag.runtime.names import assign
 
 
 def check(
@@ -66,6 +67,7 @@ def check_with(
     held = candidate.description
     shapes, input_sizes = _shared_parts(checkpoint, held)
     mismatches = list(_structural_mismatches(checkpoint, held, only_some=options.tables is not None))
+    mismatches += _lost_padding(checkpoint, held, options)
     # On another model, requests and options meant for this source would fail, and hide the mismatch.
     requested = None if requests is None or mismatches else read_requests(requests, held)
     inputs = Inputs(shapes, held.features, seed=seed, requested=requested)
@@ -149,6 +151,18 @@ def _structural_mismatches(source: Checkpoint, held: Description, *, only_some: 
     for name, table in source.tables.items():
         if name in held.assumed_pooling and table.pooling not in (None, "sum"):
             yield f"feature {quoted(name)} assumes sum pooling, but the source records {table.pooling}."
+
+
+def _lost_padding(source: Checkpoint, held: Description, options: LoadOptions) -> Iterator[str]:
+    """A model does not record why it has no padding id, so only this check's own options excuse that."""
+    stated = assign(options.choices.padding_id, held.features, "padding_id")
+    for name, table in source.tables.items():
+        own = None if name in stated else held.features.get(name)
+        if own is not None and own.padding_id is None and table.padding_id is not None:
+            yield (
+                f"feature {quoted(name)} has no padding id, but the source records {table.padding_id}. "
+                "Build the model with padding_id= (--padding-id)."
+            )
 
 
 def _outlines(model: Checkpoint | Description) -> dict[tuple[str, str], str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ragbag.core.errors import CheckpointError, quoted
 from ragbag.core.sizes import format_size
+from ragbag.runtime.bundle.targets import require_no_checkpoint
 
 _OPEN_FILES = Path("/proc/self/fd")
 
@@ -25,6 +26,7 @@ def replacing(path: Path, nbytes: int) -> Iterator[int]:
             raise CheckpointError(
                 f"cannot write {quoted(path)}: it is not a regular file. Give a file's name."
             )
+        require_no_checkpoint(path)
         _require_room(target.parent, nbytes)
         folder = os.open(target.parent, os.O_RDONLY)
         cleanup.callback(os.close, folder)

@@ -13,6 +13,7 @@ from ragbag.kernels.table import PackedTable
 from ragbag.runtime.blocks import Plan, Progress, RowSource, checksum, each_block, empty_rows
 from ragbag.runtime.bundle.files import replacing
 from ragbag.runtime.bundle.header import build_header, lstm_key, table_key
+from ragbag.runtime.bundle.targets import file_path
 from ragbag.runtime.parts import ModelParts
 
 
@@ -30,7 +31,7 @@ class _Held:
 
 def write_bundle(parts: ModelParts, path: str | os.PathLike[str]) -> None:
     plan = Plan({name: _Held(table) for name, table in parts.tables.items()}, parts.features, parts.lstms)
-    write_plan(plan, Path(path), threads=available_threads())
+    write_plan(plan, file_path(path), threads=available_threads())
 
 
 def write_plan(plan: Plan, path: Path, *, threads: int, progress: Progress | None = None) -> None:

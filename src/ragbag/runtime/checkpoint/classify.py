@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ragbag.core.errors import CheckpointError, InvalidRequest, listed, quoted
-from ragbag.runtime.checkpoint import fused, recurrent
+from ragbag.core.errors import CheckpointError, InvalidRequest, NotFound, listed, quoted
+from ragbag.runtime.checkpoint import derived, fused, recurrent
 from ragbag.runtime.checkpoint.contents import Checkpoint, Skipped, SourceTable
 from ragbag.runtime.checkpoint.entries import Entry
 from ragbag.runtime.checkpoint.forms import Saved
@@ -18,7 +18,7 @@ from ragbag.runtime.names import assign, find_all
 
 _MOMENT = re.compile(r"(^|[./])((max_)?exp_avg(_sq)?|exp_inf|momentum(1|2|_buffer)|square_avg|acc_delta)$")
 _ATTENTION = re.compile(r"(^|\.)(in|q|k|v)_proj_weight$")
-_MATRIX = re.compile(r"(.*?\.)??(parametrizations\.weight\.original\d*|weight[^.]*|kernel)", re.DOTALL)
+_MATRIX = re.compile(r"(.*?\.)??(weight[^.]*|kernel)", re.DOTALL)
 _NO_FLOATS = ("int", "uint", "bool", "complex")
 
 _Keys = Collection[tuple[tuple[str, ...], str]]
@@ -29,17 +29,25 @@ def classify(
 ) -> Checkpoint:
     namer = Namer(saved.path)
     entries, skipped = below(saved.entries, root)
-    entries, layers = recurrent.set_apart([_mark_optimizer(entry) for entry in entries])
+    entries, layers = recurrent.set_apart(derived.gather([_mark_optimizer(entry) for entry in entries]))
     row_layouts, directions = _assign_layouts(layout, entries, layers, namer)
     entries = fused.decode(entries, row_layouts)
 
     lstms = []
     for layer in layers:
         lstm = recurrent.read_layer(layer.value, directions.get(layer.path))
+        is_derived = any(isinstance(member.value, derived.Derived) for member in layer.value)
+        if is_derived and tables is not None and not isinstance(lstm, str):
+            lstm = "a pruned or parametrized LSTM"
         if isinstance(lstm, str):
             entries += [dataclasses.replace(member, aside=f"part of {lstm}") for member in layer.value]
         else:
-            lstms.append((namer.name(layer, "lstm"), dataclasses.replace(layer, value=lstm)))
+            lstms.append(
+                (
+                    namer.name(layer, "lstm"),
+                    dataclasses.replace(layer, value=lstm, layer=layer.value[0].layer),
+                )
+            )
 
     keys = {(entry.root, entry.key) for entry in entries}
     reasons = [_reason(entry, keys) for entry in entries]
@@ -68,6 +76,17 @@ def classify(
         {name: _table(entry) for name, entry in found_tables.items()},
         {name: layer.value for name, layer in found_lstms.items()},
         tuple(skipped),
+        warnings=_unrun_code(found_tables, found_lstms),
+    )
+
+
+def _unrun_code(tables: Mapping[str, Entry], lstms: Mapping[str, Entry]) -> tuple[str, ...]:
+    return tuple(
+        f"{kind} {quoted(name)} has {entry.layer.own_code}, which ragbag does not run. Its stored weights "
+        "are loaded, so answers may differ from the module's. Fold any change into the weights first."
+        for kind, found in (("table", tables), ("LSTM", lstms))
+        for name, entry in found.items()
+        if entry.layer and entry.layer.own_code
     )
 
 
@@ -94,6 +113,15 @@ def _assign_layouts(
         namer.name(entry): entry.path for entry in entries if fused.is_byte_matrix(entry) and not entry.aside
     }
     lstms = {namer.name(layer, "lstm"): layer.path for layer in layers if recurrent.is_packed(layer.value)}
+    for given, names, kind in (
+        (rows, tables, "quantized (uint8) rows"),
+        (directions, lstms, "quantized LSTM"),
+    ):
+        if given and not names:
+            raise NotFound(
+                f"layout: {quoted(next(iter(given)))} matches nothing, as the source has no {kind}. "
+                "Leave it out. To choose the format to load as, use dtype= (--dtype)."
+            )
     return (
         {tables[name]: value for name, value in assign(rows, tables, "layout").items()},
         {lstms[name]: value for name, value in assign(directions, lstms, "layout").items()},
@@ -137,7 +165,7 @@ def _may_be_table(entry: Entry) -> bool:
 def _choose(
     entries: Sequence[Entry], reasons: Sequence[str | None], patterns: Iterable[str], namer: Namer
 ) -> set[int]:
-    """A full key picks any matrix of floats. Names and globs never pick optimizer state."""
+    """A full key picks any matrix of floats. Names and globs never pick optimizer state or internals."""
     paths: dict[str, int] = {}
     names: dict[str, list[int]] = {}
     unfit = {}
@@ -146,7 +174,7 @@ def _choose(
             unfit[entry.path] = unfit[namer.name(entry)] = reasons[index]
             continue
         paths[entry.path] = index
-        if entry.aside != OPTIMIZER:
+        if entry.aside not in (OPTIMIZER, derived.INTERNAL):
             names.setdefault(namer.name(entry), []).append(index)
     chosen: set[int] = set()
     for pattern in patterns:
@@ -208,9 +236,14 @@ def _nothing_found(path: Path | None, skipped: Sequence[Skipped]) -> CheckpointE
     ranked = sorted(
         tensors or skipped, key=lambda entry: (entry.reason == OPTIMIZER, len(entry.shape or ()) != 2)
     )
-    found = "; ".join(f"{quoted(entry.key)}: {quoted(entry.reason)[1:-1]}" for entry in ranked[:12])
+    found = "; ".join(
+        f"{quoted(entry.key) if entry.key else 'one value'}: {quoted(entry.reason)[1:-1]}"
+        for entry in ranked[:12]
+    )
+    remedy = "To use a matrix as a table, name it with tables= (--tables)."
+    if not tensors:
+        remedy = "A table must be a torch tensor or a numpy array. Convert lists with numpy.array."
     more = f"; and {len(ranked) - 12} more" if len(ranked) > 12 else ""
     return CheckpointError(
-        f"{subject} holds no embedding table or LSTM. Found: {found or 'nothing'}{more}. "
-        "To use a matrix as a table, name it with tables= (--tables)."
+        f"{subject} holds no embedding table or LSTM. Found: {found or 'nothing'}{more}. {remedy}"
     )

@@ -105,3 +105,4 @@ class Checkpoint:
     features: Mapping[str, Feature] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     bundle: Bundle | None = None
+    warnings: tuple[str, ...] = ()

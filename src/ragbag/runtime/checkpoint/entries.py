@@ -27,6 +27,8 @@ class Layer:
     norm_type: float = 2.0
     records_padding: bool = True
     bidirectional: bool | None = None
+    # Code of a live module that may change its result, such as "forward hooks".
+    own_code: str | None = None
 
 
 @dataclass(frozen=True)

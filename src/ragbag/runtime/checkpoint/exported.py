@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ragbag.runtime.checkpoint import torch_save
-from ragbag.runtime.checkpoint.entries import BAG_MODES, Entry, Layer
+from ragbag.runtime.checkpoint.calls import Call, graph_layers, weight_of_layer
+from ragbag.runtime.checkpoint.entries import Entry, Layer
 from ragbag.runtime.checkpoint.rebuild import no_data, not_dense
 from ragbag.runtime.checkpoint.tensors import Strided
 from ragbag.runtime.checkpoint.walk import walk
@@ -80,40 +81,18 @@ def _read_layers(module: Mapping[str, Any]) -> dict[str, Layer]:
         for kind in ("parameter", "buffer")
         if kind in spec
     }
-    uses: dict[str, list[Layer]] = {}
-    norms: dict[str | None, tuple[float | None, float]] = {}
+    calls: list[Call] = []
     for node in module["graph"]["nodes"]:
-        operator = node["target"].removeprefix("torch.ops.aten.").partition(".")[0].lstrip("_")
         arguments = {given["name"]: next(iter(given["arg"].items())) for given in node["inputs"]}
         values = {name: value for name, (kind, value) in arguments.items() if kind != "as_none"}
         weight = values.get("weight")
         # Tied weights share one input of the graph, so the calling module tells more.
         key = _weight_of_caller(node) or (keys.get(weight.get("name")) if isinstance(weight, dict) else None)
-        if operator.startswith("embedding_renorm"):
-            norms[key] = float(values["max_norm"]), float(values["norm_type"])
-        elif key and operator in ("linear", "mm", "addmm"):
-            uses.setdefault(key, []).append(Layer("Linear"))
-        elif key and operator.startswith("embedding"):
-            pooling = BAG_MODES.get(values.get("mode", 0)) if "bag" in operator else None
-            padding = values.get("padding_idx", -1)
-            layer = Layer(
-                "embedding", pooling, padding if padding >= 0 else None, *norms.get(key, (None, 2.0))
-            )
-            uses.setdefault(key, []).append(layer)
-    layers = {}
-    for key, found in uses.items():
-        lookups = {layer for layer in found if layer.kind == "embedding"}
-        # A weight that is looked up in several ways has no one setting.
-        layers[key] = (
-            Layer("embedding", records_padding=False) if len(lookups) > 1 else next(iter(lookups), found[0])
-        )
-    return layers
+        calls.append((node["target"].removeprefix("torch.ops."), key, values))
+    return graph_layers(calls)
 
 
 def _weight_of_caller(node: Mapping[str, Any]) -> str | None:
     """The stack is written as "id,path,class" for each module, outermost first."""
     frame = node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")
-    is_layer = len(frame) == 3 and frame[2].startswith(
-        ("torch.nn.modules.sparse.", "torch.nn.modules.linear.")
-    )
-    return f"{frame[1]}.weight".removeprefix(".") if is_layer else None
+    return weight_of_layer(frame[1], frame[2]) if len(frame) == 3 else None

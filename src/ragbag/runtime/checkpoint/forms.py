@@ -1,6 +1,5 @@
 """Tells a checkpoint's form from its content, and reads it into entries."""
 
-import codecs
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +12,14 @@ from ragbag.runtime.checkpoint.entries import Entry, Files
 from ragbag.runtime.checkpoint.pickles import as_dict
 from ragbag.runtime.checkpoint.walk import is_optimizer_key, walk
 from ragbag.runtime.checkpoint.zips import Archive
-from ragbag.runtime.container import looks_like_container, read_container
+from ragbag.runtime.container import read_container
 from ragbag.runtime.extents import Damaged, Extent, File, reading
+from ragbag.runtime.signatures import COMPRESSED, HEAD_BYTES, is_tar, sniff
 
 _FORMS = (
     "torch.save, TorchScript, torch.export, torch.distributed.checkpoint, safetensors, .npy, .npz and bundles"
 )
-_HEAD_BYTES = 512
 _MAX_INDEX_BYTES = 100_000_000
-_COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 # What trainers write beside the weights.
 _SIDE_FILES = ("scheduler", "rng_state", "training_args", "scaler", "random_states", "trainer_state")
 
@@ -47,7 +45,7 @@ def read_path(path: Path, files: Files) -> Saved | Bundle:
                 f"{quoted(path)} holds only one rank's share. Give the folder that it is in."
             )
         data = files.open(path)
-        kind = _sniff(data.head(_HEAD_BYTES))
+        kind = sniff(data.head(HEAD_BYTES))
         is_index = kind == "json" or (kind is None and path.suffix == ".json")
         if is_index and 0 < data.size <= _MAX_INDEX_BYTES:
             return _read_shards(path, array_files.read_index(data, path), files)
@@ -59,25 +57,9 @@ def read_path(path: Path, files: Files) -> Saved | Bundle:
         return Saved(form, saved.entries if isinstance(saved, Saved) else walk(saved), path)
 
 
-def _sniff(head: bytes) -> str | None:
-    if looks_like_container(head):
-        return "safetensors"
-    if head.startswith(b"PK\x03\x04"):
-        return "zip"
-    if head.startswith(b"\x93NUMPY"):
-        return "npy"
-    if head[:1] == b"\x80" and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        return "pickle"
-    for mark in (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        head = head.removeprefix(mark)
-    if head.lstrip(b" \t\r\n\0").startswith(b"{"):
-        return "json"
-    return "lfs" if head.startswith(b"version https://git-lfs") else None
-
-
 def _read_file(path: Path, data: Extent) -> tuple[str, Any]:
-    head = data.head(_HEAD_BYTES)
-    match _sniff(head):
+    head = data.head(HEAD_BYTES)
+    match sniff(head):
         case "safetensors":
             container = read_container(data)
             if is_bundle(container) and isinstance(data.store, File):
@@ -95,10 +77,10 @@ def _read_file(path: Path, data: Extent) -> tuple[str, Any]:
             )
     if not head:
         raise CheckpointError(f"{quoted(path)} is empty. Copy it again, or save it again.")
-    for magic, tool in _COMPRESSED.items():
+    for magic, tool in COMPRESSED.items():
         if head.startswith(magic):
             raise CheckpointError(f"{quoted(path)} is compressed with {tool}. Decompress it first.")
-    if head[257:262] == b"ustar":
+    if is_tar(head):
         raise CheckpointError(f"{quoted(path)} is a tar archive. Unpack it first.")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise CheckpointError(f"{quoted(path)} is a web page, not the checkpoint. Download it again.")
@@ -167,7 +149,7 @@ def _checkpoint_in(folder: Path) -> Path:
             f"{quoted(folder)} lacks its .metadata file: the save did not finish, or the copy left "
             "hidden files out. Copy the whole folder."
         )
-    kinds = {path: _sniff(File(path).whole().head(_HEAD_BYTES)) for path in paths if path.is_file()}
+    kinds = {path: sniff(File(path).whole().head(HEAD_BYTES)) for path in paths if path.is_file()}
     found = [path for path, kind in kinds.items() if kind == "json" and path.name.endswith(".index.json")]
     if not found:
         sets = {

@@ -1,34 +1,17 @@
 """Arrays, tensors and modules that are already in memory. Only a caller who passed one has imported torch."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ragbag.runtime.checkpoint import rebuild
 from ragbag.runtime.checkpoint.elements import CARRIERS
-from ragbag.runtime.checkpoint.entries import PACKING, Layer, layer_of
 from ragbag.runtime.checkpoint.tensors import InMemory, Tensor
-
-_LAYER_FIELDS = (
-    *("num_embeddings", "embedding_dim", "mode", "padding_idx", "max_norm", "norm_type"),
-    *("in_features", "out_features", "normalized_shape", "num_heads", "kdim"),
-    *("hidden_size", "bidirectional", "batch_first"),
-)
 
 
 def is_module(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
-
-
-def module_items(module: Any) -> Iterator[tuple[str, Any, Layer | None]]:
-    layers = {
-        path: layer_of({name: getattr(child, name) for name in _LAYER_FIELDS if hasattr(child, name)})
-        for path, child in module.named_modules(remove_duplicate=False)
-    }
-    for key, value in module.state_dict().items():
-        yield key, value, layers.get(PACKING.sub("", key.rpartition(".")[0]))
 
 
 def wrap(value: Any) -> Tensor | rebuild.PackedParameters | None:

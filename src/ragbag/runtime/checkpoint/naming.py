@@ -42,7 +42,9 @@ def below(entries: Sequence[Entry], root: str | None) -> tuple[list[Entry], list
         if entry.path.startswith(prefix)
     ]
     if not inside:
-        raise no_match(root, dict.fromkeys(".".join(entry.root) for entry in entries if entry.root), "root")
+        roots = [".".join(entry.root) for entry in entries if entry.root]
+        prefixes = [entry.key.partition(".")[0] for entry in entries if "." in entry.key]
+        raise no_match(root, dict.fromkeys(roots or prefixes), "root")
     outside = (entry for entry in entries if not entry.path.startswith(prefix))
     return inside, [Skipped(entry.path, "outside the root", entry.shape) for entry in outside]
 

@@ -1,12 +1,12 @@
 """TorchScript archives. Their code is read as text, for each embedding's settings, and never run."""
 
 import ast
-import contextlib
 from functools import cache
 from typing import Any
 
 from ragbag.runtime.checkpoint import torch_save
-from ragbag.runtime.checkpoint.entries import BAG_MODES, Entry, Layer, layer_of
+from ragbag.runtime.checkpoint.calls import literal, traced_layer
+from ragbag.runtime.checkpoint.entries import Entry, Layer, layer_of
 from ragbag.runtime.checkpoint.pickles import Placeholder
 from ragbag.runtime.checkpoint.walk import walk
 from ragbag.runtime.checkpoint.zips import Archive
@@ -34,7 +34,7 @@ def read_archive(archive: Archive, folder: str) -> list[Entry]:
             elif isinstance(value, Placeholder) and key != "_flat_weights":
                 values[key] = value
         settings = scripted.attributes | _constants(definition)
-        layer = layer_of(settings) or _traced_layer(scripted, definition)
+        layer = layer_of(settings) or traced_layer(scripted.name, definition)
         module.state = {"_modules": children, "_parameters": values, Layer: layer}
         return module
 
@@ -69,41 +69,9 @@ def _read_classes(archive: Archive, name: str) -> dict[str, ast.ClassDef]:
     return {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
 
 
-def _literal(node: ast.expr | None) -> Any:
-    with contextlib.suppress(ValueError):
-        return node and ast.literal_eval(node)
-    return None
-
-
 def _constants(definition: ast.ClassDef | None) -> dict[str, Any]:
     return {
-        node.target.id: _literal(node.value)
+        node.target.id: literal(node.value)
         for node in (definition.body if definition else ())
         if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value
     }
-
-
-def _traced_layer(module: Placeholder, definition: ast.ClassDef | None) -> Layer | None:
-    """A trace keeps no settings, only the calls that it saw."""
-    if not module.name.startswith("__torch__.torch.nn.modules."):
-        return None
-    if module.short_name in ("Linear", "LayerNorm", "MultiheadAttention"):
-        return Layer(module.short_name)
-    if module.short_name not in ("Embedding", "EmbeddingBag"):
-        return None
-    calls = {
-        node.func.attr: [*map(_literal, node.args), *[None] * 9]
-        for node in (ast.walk(definition) if definition else ())
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-    }
-    pooling, padding = None, calls["embedding"][2] if "embedding" in calls else None
-    if bag := calls.get("embedding_bag"):
-        pooling, padding = BAG_MODES.get(bag[4] or 0), bag[8]
-    max_norm, norm_type = calls.get("embedding_renorm_", [None] * 4)[2:4]
-    return Layer(
-        "embedding",
-        pooling,
-        padding if type(padding) is int and padding >= 0 else None,
-        max_norm,
-        norm_type or 2.0,
-    )

@@ -9,6 +9,7 @@ import numpy as np
 from ragbag.core.errors import CheckpointError
 from ragbag.runtime.checkpoint import live, rebuild
 from ragbag.runtime.checkpoint.entries import PACKING, Entry, Layer, layer_of
+from ragbag.runtime.checkpoint.modules import module_items
 from ragbag.runtime.checkpoint.pickles import Placeholder, as_dict
 from ragbag.runtime.checkpoint.tensors import Tensor
 
@@ -78,6 +79,8 @@ class _Walker:
             self._ancestors.remove(id(value))
             if not all(isinstance(entry.value, str) for entry in self.entries[count:]):
                 return
+            if not self._ancestors and isinstance(value, Mapping) and len(self.entries) > count:
+                return  # the outermost keys are listed even so, to name what was found
             self._plain.add(id(value))
         # Whatever holds no tensor is listed once, not piece by piece.
         self.entries[count:] = [place.entry(_describe(value))]
@@ -98,7 +101,7 @@ class _Walker:
 
     def _visit_inside(self, value: Any, place: _Place) -> None:
         if live.is_module(value):
-            for key, item, layer in live.module_items(value):
+            for key, item, layer in module_items(value):
                 self.visit(item, place.child(key)._replace(layer=layer))
         elif isinstance(value, Placeholder) and "_modules" in value.attributes:
             self._visit_module(value, place.as_model().child(""))
