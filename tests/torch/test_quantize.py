@@ -159,3 +159,8 @@ def test_load_takes_pooling_and_padding_from_live_modules(mode, padding_idx):
     assert model.features["seen"] == ragbag.Feature("seen", pooling=mode, padding_id=bag.padding_idx)
     assert not model.describe().assumed_pooling
     np.testing.assert_allclose(model.lookup({"seen": IDS})["seen"], bag(IDS), atol=1e-6)
+
+
+def test_an_lstm_named_outright_cannot_be_int4():
+    with pytest.raises(InvalidRequest, match='LSTM "rnn" cannot be int4'):
+        quantize(Whole(), dtype={"rnn": "int4"})

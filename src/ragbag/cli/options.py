@@ -105,7 +105,6 @@ _FLAGS = (
         list[str],
         "A cost override, as OPERATOR.flops=N or OPERATOR.bytes_accessed=N.",
         "--costs",
-        "--cost",
         metavar="COST",
     ),
 )

@@ -12,7 +12,7 @@ POOLINGS = ("sum", "mean", "max", "none")
 
 @dataclass(frozen=True)
 class Feature:
-    """A named way to look up a table. Without `pooling`, `sum` is assumed."""
+    """A named way to look up a table. What it does not state, it takes from the table's own feature."""
 
     table: str
     _: KW_ONLY

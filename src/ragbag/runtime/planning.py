@@ -1,7 +1,7 @@
 """Applies `load`'s options to a checkpoint: which dtype each table gets, and which features there are."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,14 +68,19 @@ class Choices:
         )
 
 
+def check_lstm_dtypes(dtype: Mapping[str, str], names: Collection[str], tables: Collection[str]) -> None:
+    """A glob may give an LSTM a format that only tables have, and it is then int8. Its own name may not."""
+    for pattern, value in dtype.items():
+        named = find_one(pattern, names, "dtype")
+        if named is not None and named not in tables and value not in ("fp32", "int8"):
+            raise InvalidRequest(f"dtype: LSTM {quoted(named)} cannot be {value}. Give it fp32 or int8.")
+
+
 def choose_dtypes(checkpoint: Checkpoint, dtype: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """The dtype of each table, and of each LSTM."""
     names = dict.fromkeys([*checkpoint.tables, *checkpoint.lstms])
     asked = assign(dtype, names, "dtype")
-    for pattern, value in dtype.items():
-        named = find_one(pattern, names, "dtype")
-        if named is not None and named not in checkpoint.tables and value not in ("fp32", "int8"):
-            raise InvalidRequest(f"dtype: LSTM {quoted(named)} cannot be {value}. Give it fp32 or int8.")
+    check_lstm_dtypes(dtype, names, checkpoint.tables)
     tables = {
         name: asked.get(name) or table.kept_dtype or "int8" for name, table in checkpoint.tables.items()
     }

@@ -17,6 +17,7 @@ from ragbag.quant.tables import quantize_rows
 from ragbag.runtime.model import Model
 from ragbag.runtime.names import assign, find_all
 from ragbag.runtime.parts import ModelParts, RunOptions
+from ragbag.runtime.planning import check_lstm_dtypes
 from ragbag.torch._base import QuantizedModule
 from ragbag.torch._embedding import QuantizedEmbedding, QuantizedEmbeddingBag
 from ragbag.torch._lstm import QuantizedLSTM
@@ -113,13 +114,14 @@ def _why_not(module: nn.Module) -> str | None:
 def _dtypes(dtype: str | Mapping[str, str], modules: Mapping[str, nn.Module]) -> dict[int, str]:
     """The format of each module, by its identity, as one module may have several names."""
     stated: dict[int, str] = {}
-    for name, value in assign(
-        dtype if isinstance(dtype, Mapping) else {"*": dtype}, modules, "dtype"
-    ).items():
+    patterns = dtype if isinstance(dtype, Mapping) else {"*": dtype}
+    for name, value in assign(patterns, modules, "dtype").items():
         if stated.setdefault(id(modules[name]), one_of("dtype", value, DTYPES)) != value:
             raise InvalidRequest(
                 f"dtype gives {quoted(name)} another format than its other name. Give both one."
             )
+    tables = [name for name, module in modules.items() if not isinstance(module, nn.LSTM)]
+    check_lstm_dtypes(patterns, modules, tables)
     return {id(module): stated.get(id(module), "int8") for module in modules.values()}
 
 
