@@ -77,7 +77,7 @@ def _own_ray(processes: int, scratch: str) -> None:
             log_to_driver=False,
             _temp_dir=scratch,
         )
-        news = _READY + context["gcs_address"]  # type: ignore[index]
+        news = _READY + context.address_info["gcs_address"]  # type: ignore[attr-defined]
     except Exception as error:
         news = _FAILED + " ".join(str(error).split())
     try:
