@@ -6,7 +6,7 @@ import pytest
 from ragbag import InvalidRequest
 from ragbag.kernels import gather, group_index_add, group_index_select
 
-torch = pytest.importorskip("torch", minversion="2.6")
+torch = pytest.importorskip("torch")
 
 ADDABLE = ["uint8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64"]
 

@@ -180,7 +180,7 @@ def test_a_narrow_row_comes_near_the_best_that_int4_can_store(centre, spread):
 @pytest.mark.parametrize("dim", [8, 64, 256])
 @pytest.mark.parametrize("degrees_of_freedom", [3, 1000])
 def test_no_int4_row_is_worse_than_after_torchs_greedy_search(dim, degrees_of_freedom):
-    torch = pytest.importorskip("torch", minversion="2.6")
+    torch = pytest.importorskip("torch")
     rows = np.random.default_rng(dim).standard_t(degrees_of_freedom, (200, dim)).astype(np.float32)
     packed = torch.ops.quantized.embedding_bag_4bit_prepack(torch.from_numpy(rows), True, 200, 0.16)
     theirs = squared_errors(rows, torch.ops.quantized.embedding_bag_4bit_unpack(packed))
@@ -190,7 +190,7 @@ def test_no_int4_row_is_worse_than_after_torchs_greedy_search(dim, degrees_of_fr
 
 @pytest.mark.parametrize(("dtype", "unpack"), [("int8", "byte"), ("int4", "4bit")])
 def test_torch_decodes_our_rows(dtype, unpack):
-    torch = pytest.importorskip("torch", minversion="2.6")
+    torch = pytest.importorskip("torch")
     table = pack(varied_rows(16)[:4], dtype)
     theirs = getattr(torch.ops.quantized, f"embedding_bag_{unpack}_unpack")(torch.from_numpy(table.data))
     np.testing.assert_allclose(table.dequantize(), theirs, rtol=1e-6, atol=1e-4)

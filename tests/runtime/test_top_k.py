@@ -28,7 +28,7 @@ def test_best_rows_come_first():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("metric", ["dot", "cosine"])
 def test_agrees_with_torch_on_the_rows_that_lookup_returns(dtype, metric):
-    torch = pytest.importorskip("torch", minversion="2.6")
+    torch = pytest.importorskip("torch")
     model = load(ITEMS, dtype)
     rows = torch.from_numpy(model.lookup({"t": np.arange(len(ITEMS))})["t"]).double()
     queries = torch.from_numpy(QUERIES).double()
@@ -120,7 +120,7 @@ def test_a_rows_score_does_not_depend_on_the_other_rows(dtype):
 
 
 def test_flushing_subnormals_in_the_caller_changes_nothing():
-    torch = pytest.importorskip("torch", minversion="2.6")
+    torch = pytest.importorskip("torch")
     rows = ITEMS[:200] * np.float32(1e-40)
     model, wanted = load(rows), brute_force(rows, QUERIES, 10)
     torch.set_flush_denormal(True)
