@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 from ragbag.core.description import DTYPES
 from ragbag.quant.measures import RelativeError, cosines, explainable_error, relative_error
@@ -45,6 +44,7 @@ def test_no_row_is_quantized_worse_than_its_format_explains(dtype, dim):
 
 @pytest.mark.parametrize(("dtype", "operator"), [("int8", "byte"), ("int4", "4bit")])
 def test_rows_that_torch_quantized_are_explained_too(dtype, operator):
+    torch = pytest.importorskip("torch")
     rows = torch.randn(2000, 32, generator=torch.Generator().manual_seed(0))
     packed = getattr(torch.ops.quantized, f"embedding_bag_{operator}_prepack")(rows)
     stored = getattr(torch.ops.quantized, f"embedding_bag_{operator}_unpack")(packed).numpy()
