@@ -16,7 +16,7 @@ from ragbag.wire.requests import Encoded
 from ragbag.wire.responses import Reply
 
 _Pending = asyncio.Future[Reply | RagbagError]
-_CLOSE_SECONDS = 0.25
+_CLOSE_SECONDS = 1.0
 
 
 class AsyncStream:
@@ -94,6 +94,9 @@ class AsyncStream:
         try:
             async for message in self._rpc:
                 _settle(self._calls.answers(message))
+            if self.ended:
+                # The server's end can be seen before our own half-close is reported as done.
+                await asyncio.wait([self._writer])
         except grpc.RpcError as error:
             failure = from_stream_error(error, self._address)
         finally:
