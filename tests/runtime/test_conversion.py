@@ -13,7 +13,6 @@ from support.checkpoints import Net, T, rows_of, saved
 import ragbag
 from ragbag import CheckpointError
 from ragbag.quant.tables import quantize_table
-from ragbag.runtime import conversion
 from ragbag.runtime.loading import LoadOptions
 from ragbag.runtime.memory import available_memory
 
@@ -108,7 +107,7 @@ def test_a_model_is_mapped_when_asked_or_too_large_for_memory(tmp_path, monkeypa
     held.save(path)
     assert not is_mapped(ragbag.load(path))
     assert is_mapped(ragbag.load(path, mmap=True))
-    monkeypatch.setattr(conversion, "available_memory", lambda: 1_000_000)
+    monkeypatch.setattr("ragbag.runtime.memory.available_memory", lambda: 1_000_000)
     assert not is_mapped(ragbag.load(path, mmap=False))
     for source in (path, {"item": LARGE}):
         model = ragbag.load(source)

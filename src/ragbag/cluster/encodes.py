@@ -9,7 +9,7 @@ import numpy as np
 from ragbag.cluster.jobs import RouterContext, local_ids, within
 from ragbag.core.ragged import KeyedRagged
 from ragbag.core.requests import EncodeRequest, LookupRequest, Request
-from ragbag.core.results import State
+from ragbag.core.results import State, state_bytes
 from ragbag.core.validation import check_encode_shapes, check_encode_values
 
 
@@ -26,8 +26,9 @@ class EncodeJob:
         )
         steps, batch = int(request.lengths.sum()), len(request.lengths)
         self.cost = context.costs.lstm(lstm, steps=steps, batch=batch).seconds
-        state = lstm.num_layers * batch * (lstm.output_size + lstm.hidden_size)
-        self.reply_bytes = 4 * lstm.directions * (state + request.return_sequences * steps * lstm.output_size)
+        self.reply_bytes = state_bytes(
+            lstm, batch=batch, steps=steps, return_sequences=request.return_sequences
+        )
 
     def scatter(self) -> dict[int, Request]:
         table, ids = self.request.table, self.request.ids

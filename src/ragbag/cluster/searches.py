@@ -9,11 +9,8 @@ from ragbag.cluster.jobs import RouterContext, bag_of_each_id, local_ids, within
 from ragbag.cluster.planner import Piece
 from ragbag.core.ragged import Ragged
 from ragbag.core.requests import TopKRequest
-from ragbag.core.results import TopK
+from ragbag.core.results import TopK, top_k_bytes
 from ragbag.core.validation import check_top_k
-
-_BYTES_PER_HIT = 12
-_BYTES_PER_QUERY = 8
 
 
 class TopKJob:
@@ -28,7 +25,7 @@ class TopKJob:
         # The pieces are scanned at the same time.
         largest = max(piece.rows for piece in self._pieces) / table.rows
         self.cost = context.costs.scan(table, queries=queries, k=request.k).seconds * largest
-        self.reply_bytes = queries * (self._k * _BYTES_PER_HIT + _BYTES_PER_QUERY)
+        self.reply_bytes = top_k_bytes(queries, self._k)
 
     def scatter(self) -> dict[int, TopKRequest]:
         if len(self._pieces) == 1:

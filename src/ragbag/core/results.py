@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import TypeAlias
 
 from ragbag.core.arrays import Floats, Ints
+from ragbag.core.description import LstmInfo
 from ragbag.core.errors import InvalidRequest
 
 
@@ -93,6 +94,17 @@ class TopK:
     scores: Floats
     lengths: Ints
     revision: str = ""
+
+
+def state_bytes(lstm: LstmInfo, *, batch: int, steps: int, return_sequences: bool) -> int:
+    """The size of a State's arrays. `steps` counts those of all sequences."""
+    final = lstm.num_layers * batch * (lstm.output_size + lstm.hidden_size)
+    return 4 * lstm.directions * (final + return_sequences * steps * lstm.output_size)
+
+
+def top_k_bytes(queries: int, k: int) -> int:
+    """The most that a TopK's arrays take: an int64 and a float32 a hit, and an int64 a query."""
+    return queries * (12 * k + 8)
 
 
 Result: TypeAlias = LookupResult | State | TopK

@@ -8,6 +8,7 @@ import numpy as np
 from ragbag.core.arrays import Floats, Ints, require_finite
 from ragbag.core.errors import InvalidRequest
 from ragbag.core.ragged import check_lengths
+from ragbag.core.results import state_bytes
 from ragbag.kernels import _native
 from ragbag.kernels.lstm_packing import pack_cells
 from ragbag.kernels.lstm_weights import MAX_INPUT, LstmWeights
@@ -71,8 +72,8 @@ class PackedLstm:
         return result
 
     def result_bytes(self, sequences: Sequences) -> int:
-        states = self._cells * len(sequences.lengths) * (self._h_size + self.info.hidden_size)
-        return 4 * (states + sequences.return_sequences * len(sequences.steps) * self._step_size)
+        batch, steps = len(sequences.lengths), len(sequences.steps)
+        return state_bytes(self.info, batch=batch, steps=steps, return_sequences=sequences.return_sequences)
 
     def refusal(self, sequences: Sequences, name: str) -> InvalidRequest:
         try:

@@ -19,7 +19,7 @@ from ragbag.core.arrays import Bytes, Floats
 from ragbag.core.description import DTYPES, TableInfo
 from ragbag.kernels import _native
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 
 
@@ -27,17 +27,20 @@ def row_bytes(dtype: str, dim: int) -> int:
     return {"fp32": 4 * dim, "fp16": 2 * dim, "int8": dim + 8, "int4": (dim + 1) // 2 + 4}[dtype]
 
 
+def huge_pages_wanted() -> bool:
+    return os.environ.get("RAGBAG_HUGE_PAGES") != "0"
+
+
 def allocate(nbytes: int) -> Bytes:
     """Aligned private memory, on huge pages where it is large enough and the system allows."""
-    if nbytes < _HUGE_PAGE // 2:
+    if nbytes < HUGE_PAGE // 2:
         return _aligned(np.empty(nbytes + _CACHE_LINE, np.uint8), _CACHE_LINE, nbytes)
     # Private, because shared anonymous memory gets no huge pages. A fork still shares it.
-    region = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    region = mmap.mmap(-1, nbytes + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        wanted = os.environ.get("RAGBAG_HUGE_PAGES") != "0"
         with contextlib.suppress(OSError):  # a kernel built without them
-            region.madvise(mmap.MADV_HUGEPAGE if wanted else mmap.MADV_NOHUGEPAGE)
-    return _aligned(np.frombuffer(region, np.uint8), _HUGE_PAGE, nbytes)
+            region.madvise(mmap.MADV_HUGEPAGE if huge_pages_wanted() else mmap.MADV_NOHUGEPAGE)
+    return _aligned(np.frombuffer(region, np.uint8), HUGE_PAGE, nbytes)
 
 
 def _aligned(memory: Bytes, alignment: int, nbytes: int) -> Bytes:

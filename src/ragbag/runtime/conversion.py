@@ -13,12 +13,9 @@ from ragbag.runtime.bundle.reader import StoredTable
 from ragbag.runtime.bundle.targets import file_path
 from ragbag.runtime.bundle.writer import stream_plan, write_plan
 from ragbag.runtime.checkpoint import Checkpoint
-from ragbag.runtime.memory import available_memory
+from ragbag.runtime.memory import fits_in_memory
 from ragbag.runtime.parts import ModelParts
 from ragbag.runtime.planning import Choices, make_plan
-
-# The rest is left for requests, and for the rest of the process.
-_MEMORY_SHARE = 0.9
 
 
 def write_checkpoint(
@@ -49,7 +46,7 @@ def build_parts(
 ) -> ModelParts:
     """With `may_be_overwritten`, a mapping is of a private copy, never of the user's own file."""
     plan = make_plan(checkpoint, choices)
-    fits = plan.nbytes <= _MEMORY_SHARE * available_memory()
+    fits = fits_in_memory(plan.nbytes)
     if mmap is False or (mmap is None and fits) or not plan.tables:
         return _in_memory(plan, threads, progress)
     stored = [source for source in plan.sources if isinstance(source, StoredTable)]

@@ -40,6 +40,11 @@ class LocalEngine:
         return [next(answers[kind]) for kind in kinds]
 
 
+def check_run_options(options: RunOptions) -> None:
+    """Refuses bad options before the slow work of loading, by trying them on a model of nothing."""
+    LocalEngine(ModelParts({}, {}, {}, ""), options)
+
+
 def _describe(parts: ModelParts, reduce_range: bool | None) -> Description:
     if reduce_range not in (None, True, False):
         raise InvalidRequest("reduce_range must be True, False or None.")

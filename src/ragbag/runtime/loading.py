@@ -13,6 +13,7 @@ from ragbag.runtime.blocks import Progress
 from ragbag.runtime.bundle import Bundle
 from ragbag.runtime.checkpoint import Checkpoint, read_checkpoint
 from ragbag.runtime.conversion import build_parts, write_checkpoint
+from ragbag.runtime.engine import check_run_options
 from ragbag.runtime.model import Model
 from ragbag.runtime.parts import ModelParts, RunOptions
 from ragbag.runtime.planning import Choices
@@ -106,8 +107,7 @@ class LoadOptions:
         self, source: Any, *, may_be_overwritten: bool = False, progress: Progress | None = None
     ) -> Model:
         """A server passes `may_be_overwritten`, so that it never maps the user's own file."""
-        # A model of nothing refuses bad run options before the slow work.
-        Model(ModelParts({}, {}, {}, ""), self.run_options)
+        check_run_options(self.run_options)
         return Model(
             self.parts(source, may_be_overwritten=may_be_overwritten, progress=progress), self.run_options
         )

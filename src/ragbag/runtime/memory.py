@@ -9,6 +9,12 @@ from ragbag.kernels.cpu import cgroup_folders
 # The limit, the usage, and the entries of memory.stat that the kernel can reclaim.
 _CGROUP_V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+# The rest is left for requests, and for the rest of the process.
+_MEMORY_SHARE = 0.9
+
+
+def fits_in_memory(nbytes: int) -> bool:
+    return nbytes <= _MEMORY_SHARE * available_memory()
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -9,15 +9,12 @@ import numpy as np
 from ragbag.core.errors import InvalidRequest, RagbagError, quoted
 from ragbag.core.ragged import check_lengths
 from ragbag.core.requests import TopKRequest
-from ragbag.core.results import TopK
+from ragbag.core.results import TopK, top_k_bytes
 from ragbag.core.validation import check_top_k
 from ragbag.kernels.cost import threads_for
 from ragbag.kernels.table import PackedTable
 from ragbag.kernels.top_k import Found, Search, search_table
 from ragbag.runtime.operator import OperatorContext
-
-_BYTES_PER_HIT = 12
-_BYTES_PER_QUERY = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +41,7 @@ class TopKOperator:
             request.queries, request.k, request.metric == "cosine", request.exclude, feature.padding_id
         )
         cost = context.costs.scan(info, queries=count, k=k).seconds
-        reply_bytes = count * (k * _BYTES_PER_HIT + _BYTES_PER_QUERY)
+        reply_bytes = top_k_bytes(count, k)
         return TopKJob(request, context.parts.tables[feature.table], search, cost, reply_bytes)
 
     def run(self, jobs: Sequence[TopKJob]) -> list[TopK | RagbagError]:

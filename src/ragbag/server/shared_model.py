@@ -16,22 +16,20 @@ import numpy as np
 from ragbag.core.arrays import Bytes
 from ragbag.core.errors import CheckpointError
 from ragbag.kernels.cpu import available_threads, resolve_threads
-from ragbag.kernels.table import PackedTable
+from ragbag.kernels.table import HUGE_PAGE, PackedTable, huge_pages_wanted
 from ragbag.runtime.blocks import Progress
 from ragbag.runtime.bundle import open_bundle
 from ragbag.runtime.bundle.files import private_file
 from ragbag.runtime.bundle.header import build_header
 from ragbag.runtime.bundle.writer import stream_plan
-from ragbag.runtime.engine import LocalEngine
+from ragbag.runtime.engine import LocalEngine, check_run_options
 from ragbag.runtime.loading import LoadOptions
-from ragbag.runtime.memory import available_memory
+from ragbag.runtime.memory import available_memory, fits_in_memory
 from ragbag.runtime.parts import ModelParts, RunOptions
 from ragbag.runtime.planning import make_plan
 
 log = logging.getLogger(__name__)
 
-_HUGE_PAGE = 2 << 20
-_MEMORY_SHARE = 0.9
 # Linux's numbers for two flags that the mmap module does not name.
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25
@@ -60,10 +58,10 @@ class SharedModel:
 
 def share_model(source: Path, options: LoadOptions, progress: Progress | None = None) -> SharedModel:
     """Converts a block at a time, straight into the shared file, so there is never a second copy."""
-    LocalEngine(ModelParts({}, {}, {}, ""), options.run_options)  # refuses bad options before the slow work
+    check_run_options(options.run_options)
     plan = make_plan(options.read(source), options.choices)
     size = build_header(plan).file_size
-    fits = size <= _MEMORY_SHARE * available_memory()
+    fits = fits_in_memory(size)
     if options.mmap is False and not fits:
         raise CheckpointError(f"the model's {size} bytes do not fit in memory. Pass --mmap to use the disk.")
     if hasattr(os, "memfd_create") and fits and not options.mmap:
@@ -96,11 +94,11 @@ def open_engine(descriptor: int, recipe: Recipe) -> LocalEngine:
 
 def _back_with_huge_pages(descriptor: int, size: int) -> None:
     """Shared memory ignores MADV_HUGEPAGE on most systems, but Linux 6.1 and later will collapse it."""
-    whole = size - size % _HUGE_PAGE
-    if not whole or os.environ.get("RAGBAG_HUGE_PAGES") == "0":
+    whole = size - size % HUGE_PAGE
+    if not whole or not huge_pages_wanted():
         return
     region, start, memory = _map_aligned(descriptor, size)
-    memory[:whole:_HUGE_PAGE].max()  # a range with no page at all is not collapsed
+    memory[:whole:HUGE_PAGE].max()  # a range with no page at all is not collapsed
     try:
         region.madvise(_MADV_COLLAPSE, start, whole)
     except OSError as error:
@@ -109,9 +107,9 @@ def _back_with_huge_pages(descriptor: int, size: int) -> None:
 
 def _map_aligned(descriptor: int, size: int) -> tuple[mmap.mmap, int, Bytes]:
     """Maps a file at a huge page's border, which Python cannot do, inside a region that owns the mapping."""
-    region = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    region = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     memory = np.frombuffer(region, np.uint8)
-    start = -memory.ctypes.data % _HUGE_PAGE
+    start = -memory.ctypes.data % HUGE_PAGE
     address = ctypes.c_void_p(memory.ctypes.data + start)
     map_at = ctypes.CDLL(None, use_errno=True).mmap
     map_at.restype = ctypes.c_void_p

@@ -14,9 +14,9 @@ from ragbag.kernels.cpu import resolve_threads
 from ragbag.kernels.table import PackedTable
 from ragbag.quant.lstm import quantize_lstm
 from ragbag.quant.tables import quantize_rows
-from ragbag.runtime.model import Model
+from ragbag.runtime.engine import check_run_options
 from ragbag.runtime.names import assign, find_all
-from ragbag.runtime.parts import ModelParts, RunOptions
+from ragbag.runtime.parts import RunOptions
 from ragbag.runtime.planning import check_lstm_dtypes
 from ragbag.torch._base import QuantizedModule
 from ragbag.torch._embedding import QuantizedEmbedding, QuantizedEmbeddingBag
@@ -61,7 +61,7 @@ def quantize(
             )
     dtypes = _dtypes(dtype, found)
     options = RunOptions(reduce_range=reduce_range, threads=threads)
-    Model(ModelParts({}, {}, {}, revision=""), options)  # refuses a bad option before the slow work
+    check_run_options(options)
     tables: dict[object, PackedTable] = {}
     replacements: dict[int, Any] = {}
     for name, child in found.items():

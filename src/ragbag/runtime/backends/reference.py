@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ragbag.core.arrays import Floats, Ints
 from ragbag.core.ragged import Ragged
 from ragbag.core.requests import EncodeRequest, TopKRequest
-from ragbag.core.results import State, TopK
+from ragbag.core.results import State, TopK, state_bytes, top_k_bytes
 from ragbag.core.validation import check_encode_shapes, check_encode_values, check_top_k
 from ragbag.kernels.lstm_weights import LstmWeights
 from ragbag.kernels.table import PackedTable
@@ -50,10 +50,9 @@ class ReferenceEncode(OneAtATime):
         lstm = check_encode_shapes(request, self._context.description)
         check_encode_values(request, self._context.description)
         batch, steps = len(request.lengths), int(request.lengths.sum())
-        floats = lstm.num_layers * batch * (lstm.output_size + lstm.hidden_size)
-        floats += steps * lstm.output_size * request.return_sequences
+        nbytes = state_bytes(lstm, batch=batch, steps=steps, return_sequences=request.return_sequences)
         cost = self._context.costs.lstm(lstm, steps=steps, batch=batch)
-        return PlainJob(request, cost.seconds, 4 * lstm.directions * floats)
+        return PlainJob(request, cost.seconds, nbytes)
 
     def _answer(self, request: EncodeRequest) -> State:
         model, parts = self._context.description, self._context.parts
@@ -111,7 +110,7 @@ class ReferenceTopK(OneAtATime):
         table = self._context.description.tables[check_top_k(request, self._context.description).table]
         count = len(request.queries)
         cost = self._context.costs.scan(table, queries=count, k=request.k)
-        return PlainJob(request, cost.seconds, count * (12 * min(request.k, table.rows) + 8))
+        return PlainJob(request, cost.seconds, top_k_bytes(count, min(request.k, table.rows)))
 
     def _answer(self, request: TopKRequest) -> TopK:
         model = self._context.description
