@@ -1,4 +1,8 @@
-"""What each format costs two real models on held-out MovieLens, beside torch.ao. Times nothing."""
+"""What each format costs two real models on held-out MovieLens, beside torch.ao. Times nothing.
+
+Intervals come from 2,000 resamples of the users. All rows share the resamples, so a change has a narrower
+interval than its figure. The ranker's overlap is among the 1,000 most rated films, and the LSTM's among all.
+"""
 
 import copy
 import sys
@@ -8,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import print_markdown, verdict
+from harness import print_markdown, run_benchmark, verdict
 from torch import nn
 
 import ragbag
@@ -60,15 +64,6 @@ def variants(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield f"torch.ao {dtype}, mean repaired", with_torch_ao(model, dtype, repair_mean=True)
 
 
-def auc(scores: np.ndarray, liked: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The AUC under each row of `weights`. Equal scores count half."""
-    order = np.argsort(scores)
-    starts = np.unique(scores[order], return_index=True)[1]
-    likes = np.add.reduceat((weights * liked)[:, order], starts, axis=1)
-    others = np.add.reduceat((weights * ~liked)[:, order], starts, axis=1)
-    return (likes * (others.cumsum(1) - others / 2)).sum(1) / (likes.sum(1) * others.sum(1))
-
-
 def overlap(first: np.ndarray, second: np.ndarray) -> float:
     return float((first[:, :, None] == second[:, None, :]).any(2).mean())
 
@@ -101,15 +96,14 @@ def tabulate(
 @torch.no_grad()
 def measure_dlrm(model: dlrm.Dlrm, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     data = movielens.load()
-    cases, training = movielens.held_out_cases(data), data.without_last()
-    liked = np.concatenate([ratings[-movielens.HELD_OUT :] for ratings in data.ratings]) >= dlrm.LIKED
-    scores = model(cases.users, cases.histories, cases.answers).numpy()
-    films = model.film_side(
-        np.argsort(-np.bincount(np.concatenate(training.histories)), kind="stable")[:CANDIDATES]
-    )
-    users = model.user_side(np.arange(len(training.histories)), training.histories)
+    (inputs, liked), training = dlrm.held_out(data), data.without_last()
+    scores = model(**dlrm.as_tensors(inputs)).numpy()
+    candidates = movielens.most_rated(training)[:CANDIDATES]
+    films = model.film_side(**dlrm.as_tensors(dlrm.film_inputs(data, candidates)))
+    everyone = dlrm.user_inputs(range(len(training.histories)), training.histories)
+    users = model.user_side(**dlrm.as_tensors(everyone))
     best = [model.score(user.expand(CANDIDATES, -1, -1), films).topk(10).indices for user in users]
-    return auc(scores, liked, weights), torch.stack(best).numpy()
+    return movielens.auc(scores, liked, weights), torch.stack(best).numpy()
 
 
 def main() -> None:
@@ -136,4 +130,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ragbag import Feature
+from ragbag.formats.parts import ModelParts
 from ragbag.kernels.table import PackedTable, row_bytes
 from ragbag.quant.tables import quantize_table
 from ragbag.runtime.model import Model
-from ragbag.runtime.parts import ModelParts, RunOptions
+from ragbag.runtime.options import RunOptions
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,17 @@
-"""`Model.lookup` beside FBGEMM, torch.nn.EmbeddingBag, and a loop that only touches the rows."""
+"""`Model.lookup` beside FBGEMM, torch.nn.EmbeddingBag, and a loop that only touches the rows.
+
+ragbag's time includes validation and building its `KeyedRagged`. Each call has fresh int32 ids, uniform or
+Zipf with exponent 1. The peers' tables lie where torch allocates them. The loop reads one byte of each cache
+line of each row, with the best of several prefetch schemes.
+"""
 
 import argparse
 import ctypes
 import itertools
 import json
-import statistics
+import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -13,11 +19,13 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+from bag_report import DTYPES, Case, judge, plot, print_cases, print_huge_pages, print_speedups
 from bag_shapes import SHAPES, Shape, model_over
-from harness import cpu_name, interleave, print_markdown, verdict
+from harness import IMAGES, cpu_name, interleave, run_benchmark
 
 from ragbag import KeyedRagged
 from ragbag.core.sizes import parse_size
@@ -25,30 +33,15 @@ from ragbag.kernels.cpu import active_isa
 from ragbag.kernels.table import PackedTable
 from ragbag.runtime.backends.fbgemm import table_batched_operator
 
-DTYPES = ("int8", "int4", "fp16", "fp32")
 DISTRIBUTIONS = ("uniform", "zipf")
-# The shapes whose time is all in rows from memory. The others have small tables, or a few ids a call.
-MEMORY_BOUND = ("RMC1", "RMC2", "RMC3")
-# Rows ahead for a first and a second prefetch. The fastest counts as the limit.
-PREFETCH_DISTANCES = ((0, 0), (16, 0), (48, 0), (48, 16))
+# Rows ahead for a first and a second prefetch, as touch_rows.cpp takes them. The fastest counts as the limit.
+PREFETCH_DISTANCES = ((0, 0), (16, 0), (48, 0), (48, 16), (-32, 0), (-96, 0))
 
 
 @dataclass(frozen=True)
 class Contender:
     convert: Callable[[np.ndarray], Any]  # untimed: from one call's ids to what `run` takes
     run: Callable[[Any], Any]
-
-
-@dataclass(frozen=True)
-class Case:
-    shape: str
-    dtype: str
-    ids: str
-    threads: int
-    seconds: dict[str, float]
-
-    def speedup(self, peer: str) -> float:
-        return self.seconds[peer] / self.seconds["ragbag"]
 
 
 def ours(shape: Shape, tables: dict[str, PackedTable], threads: int) -> Contender:
@@ -146,67 +139,12 @@ def measure(name: str, dtype: str, arguments: argparse.Namespace) -> Iterator[Ca
         yield Case(name, dtype, ids, threads, seconds)
 
 
-def report(cases: list[Case]) -> bool:
-    def row(case: Case) -> list[object]:
-        peers = [f"{case.speedup(peer):.2f}" if peer in case.seconds else "" for peer in ("fbgemm", "torch")]
-        limit = f"{1 / case.speedup('touch'):.2f}" if "touch" in case.seconds else ""
-        return [
-            case.shape,
-            case.dtype,
-            case.ids,
-            case.threads,
-            f"{case.seconds['ragbag'] * 1e6:.0f}",
-            *peers,
-            limit,
-        ]
-
-    header = [
-        "shape",
-        "dtype",
-        "ids",
-        "threads",
-        "ragbag µs",
-        "× FBGEMM",
-        "× EmbeddingBag",
-        "time ÷ touching",
-    ]
-    print_markdown(header, map(row, cases))
-    met = []
-    targets = [("fbgemm", dtype, *((1.8, 1.2) if "int" in dtype else (1.3, 1.0))) for dtype in DTYPES]
-    for peer, dtype, mean, least in [*targets, ("torch", "fp32", 1.3, 1.0)]:
-        if ratios := [case.speedup(peer) for case in cases if case.dtype == dtype]:
-            met.append(
-                verdict(
-                    f"{dtype} against {peer}, geometric mean",
-                    statistics.geometric_mean(ratios),
-                    at_least=mean,
-                )
-            )
-            met.append(verdict(f"{dtype} against {peer}, slowest case", min(ratios), at_least=least))
-    if limits := [1 / c.speedup("touch") for c in cases if "touch" in c.seconds and c.shape in MEMORY_BOUND]:
-        met.append(verdict("time over only touching the rows, slowest case", max(limits), at_most=1.25))
-    return all(met)
-
-
-def plot(cases: list[Case], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    axes = figure.subplots()
-    shapes = list(dict.fromkeys(case.shape for case in cases))
-    for i, dtype in enumerate(DTYPES):
-        groups = [
-            [c.speedup("fbgemm") for c in cases if (c.shape, c.dtype) == (shape, dtype)] for shape in shapes
-        ]
-        if all(groups):
-            means = np.array([statistics.geometric_mean(group) for group in groups])
-            spread = np.abs([means - [*map(min, groups)], [*map(max, groups)] - means])
-            axes.bar(np.arange(len(shapes)) + 0.2 * i - 0.3, means, 0.19, yerr=spread, label=dtype)
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(xticks=range(len(shapes)), xticklabels=shapes, ylabel="times as fast as FBGEMM")
-    axes.set_title("Model.lookup against FBGEMM (whiskers: uniform or Zipf ids, one or two threads)")
-    axes.legend(ncols=4, frameon=False, loc="upper left")
-    figure.savefig(path, dpi=110)
+def measure_without_huge_pages(arguments: argparse.Namespace) -> list[Case]:
+    """The integer formats on one thread. ragbag reads the variable whenever it allocates a table."""
+    one_thread = argparse.Namespace(**vars(arguments) | {"threads": [1]})
+    pairs = itertools.product(arguments.shapes, [dtype for dtype in arguments.dtypes if "int" in dtype])
+    with mock.patch.dict(os.environ, RAGBAG_HUGE_PAGES="0"):
+        return [case for name, dtype in pairs for case in measure(name, dtype, one_thread)]
 
 
 def main() -> None:
@@ -219,19 +157,25 @@ def main() -> None:
         "--max-size", default="1GiB", help="rows are capped so that one copy of the tables fits"
     )
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--plot", type=Path)
+    # A run of only some cases must not replace the manual's plot.
+    parser.add_argument("--plot", type=Path, default=None if sys.argv[1:] else IMAGES / "bags.png")
     parser.add_argument("--json", type=Path, help="also write the times here")
     arguments = parser.parse_args()
     print(f"{cpu_name()}, {active_isa()}")
     with torch.inference_mode():
         pairs = itertools.product(arguments.shapes, arguments.dtypes)
         cases = [case for name, dtype in pairs for case in measure(name, dtype, arguments)]
+        on_small_pages = measure_without_huge_pages(arguments) if 1 in arguments.threads else []
     if arguments.json:
         arguments.json.write_text(json.dumps([asdict(case) for case in cases]))
     if arguments.plot:
         plot(cases, arguments.plot)
-    raise SystemExit(0 if report(cases) else 1)
+    print_cases(cases)
+    print_speedups(cases)
+    if on_small_pages:
+        print_huge_pages(cases, on_small_pages)
+    judge(cases)
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

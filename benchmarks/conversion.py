@@ -20,12 +20,12 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import cpu_name, interleave, print_markdown, verdict
+from harness import cpu_name, interleave, print_markdown, run_benchmark, verdict
 from safetensors.numpy import save_file
 
+from ragbag.formats.bundle import open_bundle
 from ragbag.kernels.cpu import active_isa, available_threads
-from ragbag.runtime.bundle import open_bundle
-from ragbag.runtime.loading import LoadOptions
+from ragbag.loading.options import LoadOptions
 
 prepack = torch.ops.quantized.embedding_bag_byte_prepack
 
@@ -42,7 +42,7 @@ import json, re, sys, time
 def mebibytes(field):
     return int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
 interpreter = mebibytes("VmRSS")
-from ragbag.runtime.loading import LoadOptions
+from ragbag.loading.options import LoadOptions
 start = time.perf_counter()
 LoadOptions(dtype="int8").convert(*sys.argv[1:])
 print(json.dumps([time.perf_counter() - start, mebibytes("VmHWM") - interpreter]))
@@ -61,7 +61,7 @@ def convert_with_torch(source: Path, target: Path) -> None:
         os.fsync(file.fileno())
 
 
-def speed(folder: Path, _: argparse.Namespace) -> bool:
+def speed(folder: Path, _: argparse.Namespace) -> None:
     """A 256 MB table. ragbag's side includes its checks, its checksums and the revision."""
     rows, ratios = [], []
     source, target = folder / "model.pt", folder / "converted"
@@ -91,10 +91,10 @@ def speed(folder: Path, _: argparse.Namespace) -> bool:
     print_markdown(
         ["case", "dim", "threads", "ragbag GB/s", "prepack GB/s", "ratio"], sorted(rows, reverse=True)
     )
-    return verdict("int8 conversion over embedding_bag_byte_prepack, worst case", min(ratios), at_least=1)
+    verdict("int8 conversion over embedding_bag_byte_prepack, worst case", min(ratios), at_least=1)
 
 
-def scale(folder: Path, arguments: argparse.Namespace) -> bool:
+def scale(folder: Path, arguments: argparse.Namespace) -> None:
     """Each conversion is a fresh process, reads from the page cache, and syncs its bundle."""
     table = random_table(arguments.gigabytes * 1e9, 64)
     rows, peaks, growths = [], [], []
@@ -123,11 +123,11 @@ def scale(folder: Path, arguments: argparse.Namespace) -> bool:
         rows.append([form, *(f"{each:.2f}" for each in seconds), f"{peak:.0f}"])
     sizes = (f"{size:g} GB, s" for size in (arguments.gigabytes / 4, arguments.gigabytes))
     print_markdown(["form", *sizes, "peak MiB above the interpreter"], rows)
-    is_small = verdict("peak MiB above the interpreter", max(peaks), at_most=512)
-    return verdict("time a byte at four times the size", max(growths), at_most=1.25) and is_small
+    verdict("peak MiB above the interpreter", max(peaks), at_most=512)
+    verdict("time a byte at four times the size", max(growths), at_most=1.25)
 
 
-def inspect(folder: Path, _: argparse.Namespace) -> bool:
+def inspect(folder: Path, _: argparse.Namespace) -> None:
     """torch leaves the tensors' bytes as holes in the file, which `inspect` does not read."""
     with torch.serialization.skip_data():
         torch.save({f"table{i}.weight": torch.empty(1_510_000, 64) for i in range(26)}, folder / "large.pt")
@@ -136,7 +136,7 @@ def inspect(folder: Path, _: argparse.Namespace) -> bool:
         [sys.executable, "-m", "ragbag", "inspect", folder / "large.pt"], check=True, capture_output=True
     )
     size = (folder / "large.pt").stat().st_size / 1e9
-    return verdict(f"seconds of `ragbag inspect` on {size:.1f} GB", time.perf_counter() - start, at_most=5)
+    verdict(f"seconds of `ragbag inspect` on {size:.1f} GB", time.perf_counter() - start, at_most=5)
 
 
 def main() -> None:
@@ -151,12 +151,10 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"{cpu_name()}, {available_threads()} cores, {active_isa()}, torch {torch.__version__}")
-    results = []
     for name in arguments.parts:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            results.append(parts[name](Path(folder), arguments))
-    sys.exit(not all(results))
+            parts[name](Path(folder), arguments)
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from bag_shapes import Shape, model_over
-from harness import cpu_name, interleave, print_markdown
+from harness import cpu_name, interleave, print_markdown, run_benchmark
 
 import ragbag
 from ragbag.kernels.cost import estimate_cost
@@ -90,7 +90,7 @@ def rows() -> Iterator[Row]:
     yield top_k(500_000, 64, 32)
 
 
-if __name__ == "__main__":
+def main() -> None:
     print(f"{cpu_name()}, {active_isa()}")
     results = list(rows())
     print_markdown(
@@ -102,3 +102,7 @@ if __name__ == "__main__":
     )
     errors = [max(guess / real, real / guess) for _, guess, real in results]
     print(f"off by {statistics.geometric_mean(errors):.2f}× on average, and {max(errors):.2f}× at most")
+
+
+if __name__ == "__main__":
+    run_benchmark(main)

@@ -5,13 +5,12 @@ Usage: python benchmarks/gather.py [--threads 1 2]. Both sides take tensors and 
 
 import argparse
 import itertools
-import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-from harness import cpu_name, interleave, print_markdown, verdict
+from harness import cpu_name, interleave, print_markdown, run_benchmark, verdict
 
 from ragbag.kernels import gather, group_index_add, group_index_select
 from ragbag.kernels.cpu import active_isa
@@ -54,7 +53,7 @@ def measure(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
     return interleave(contenders, turn_seconds=0.012, before_turn=settle)
 
 
-def report_gather(threads: int) -> list[bool]:
+def report_gather(threads: int) -> None:
     lines, expanded, others, regrets = [], [], [], []
     for shape, picked, kind in gather_cases():
         x = torch.randn(shape)
@@ -78,11 +77,9 @@ def report_gather(threads: int) -> list[bool]:
     print_markdown(
         ("x", "index", "kind", "auto takes", "sparse", "dense", "rows", "auto", "torch", "ratio"), lines
     )
-    return [
-        verdict("gather with an expanded index, lowest ratio", min(expanded), at_least=3.0),
-        verdict("gather otherwise, lowest ratio", min(others), at_least=1.0),
-        verdict("auto's time over the best algorithm's, highest", max(regrets), at_most=1.15),
-    ]
+    verdict("gather with an expanded index, lowest ratio", min(expanded), at_least=3.0)
+    verdict("gather otherwise, lowest ratio", min(others), at_least=1.0)
+    verdict("auto's time over the best algorithm's, highest", max(regrets), at_most=1.15)
 
 
 def select_loop(arrays: list[torch.Tensor], indices: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -113,7 +110,7 @@ def compare_group(
     return ratio, [*(f"{value * 1e6:,.0f}" for value in seconds.values()), f"{ratio:.1f}×"]
 
 
-def report_groups(threads: int) -> list[bool]:
+def report_groups(threads: int) -> None:
     arrays = [torch.randn(ROWS[i % len(ROWS)], WIDTHS[i % len(WIDTHS)]) for i in range(100)]
     lines, ratios = [], {}
     for count in (16, 128, 1024):
@@ -129,22 +126,20 @@ def report_groups(threads: int) -> list[bool]:
     _, cells = compare_group(partial(group_index_add, threads=threads), add_loop, inputs)
     lines.append(("group_index_add", 1024, *cells))
     print_markdown(("100 arrays", "ids an array", "plain copy", "ragbag", "torch loop", "ratio"), lines)
-    return [
-        verdict(f"group_index_select, {count} ids", ratio, at_least=2.0) for count, ratio in ratios.items()
-    ]
+    for count, ratio in ratios.items():
+        verdict(f"group_index_select, {count} ids", ratio, at_least=2.0)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    held = []
     for threads in parser.parse_args().threads:
         torch.manual_seed(0)
         torch.set_num_threads(threads)
         print(f"{cpu_name()}, {active_isa()}, torch {torch.__version__}, threads: {threads}; times in µs")
-        held += [*report_gather(threads), *report_groups(threads)]
-    return 0 if all(held) else 1
+        report_gather(threads)
+        report_groups(threads)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_benchmark(main)

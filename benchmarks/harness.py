@@ -1,10 +1,25 @@
-"""What the benchmarks share: interleaved timing, and plain tables."""
+"""What the benchmarks share: interleaved timing, plain tables, and an exit status that follows targets."""
 
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
+
+IMAGES = Path(__file__).parents[1] / "docs/images"
+
+# The targets that the running benchmark has missed.
+_misses: list[str] | None = None
+
+
+def run_benchmark(main: Callable[[], None]) -> NoReturn:
+    """Runs `main`, then exits 1 if it missed a target. `make bench` runs each script that calls this."""
+    global _misses
+    _misses = []
+    main()
+    sys.exit(f"Missed: {'; '.join(_misses)}" if _misses else 0)
 
 
 def interleave(
@@ -43,12 +58,17 @@ def print_markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> N
 
 def verdict(
     what: str, measured: float, *, at_least: float | None = None, at_most: float | None = None
-) -> bool:
-    """Prints a ratio beside its target, and says whether it holds."""
-    holds = (at_least is None or measured >= at_least) and (at_most is None or measured <= at_most)
+) -> None:
+    """Prints a figure beside its target. A miss fails the benchmark when it ends."""
+    if _misses is None:
+        raise RuntimeError("a miss would go unnoticed here. Start the script with run_benchmark(main).")
+    if (at_least is None) == (at_most is None):
+        raise TypeError("a verdict takes one target: at_least or at_most.")
+    holds = measured >= at_least if at_least is not None else measured <= at_most
     target = f"at least {at_least}" if at_least is not None else f"at most {at_most}"
     print(f"{'met   ' if holds else 'MISSED'} {what}: {measured:.2f} ({target})", flush=True)
-    return holds
+    if not holds:
+        _misses.append(what)
 
 
 def cpu_name() -> str:

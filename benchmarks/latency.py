@@ -13,17 +13,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from bag_shapes import Shape, model_over
-from harness import cpu_name, print_markdown, verdict
+from harness import IMAGES, cpu_name, print_markdown, run_benchmark, verdict
 from matplotlib.figure import Figure
 from served import RAGBAG, Served, serve
 
 from ragbag.server.metrics import proportional_memory
 
 LOADS = (0.1, 0.3, 0.5, 0.7, 0.85, 1, 1.5, 2, 3)
-QUEUES = (1024, 64)
+# The default, and a strict one.
+WAITS = (0.25, 0.02)
 SECONDS, WARMUP = 3, 1.5
 SHAPE = Shape(rows=(100_000,) * 26, dim=128, bag_sizes=(120,) * 26, batch=8)
-PLOT = Path(__file__).parents[1] / "docs/images/latency.png"
+PLOT = IMAGES / "latency.png"
 
 # What `ragbag bench --json` reports, and the server's memory afterwards.
 Point = tuple[SimpleNamespace, int]
@@ -35,31 +36,29 @@ def measure(server: Served, *load: object) -> Point:
     return SimpleNamespace(**json.loads(output)), proportional_memory(server.pid)
 
 
-def sweep(bundle: Path) -> tuple[float, dict[int, dict[float, Point]]]:
+def sweep(bundle: Path) -> tuple[float, dict[float, dict[float, Point]]]:
     server_core, generator_core = sorted(os.sched_getaffinity(0))[:2]
     with ExitStack() as stack:
         os.sched_setaffinity(0, {server_core})  # which child processes inherit
-        servers = {queue: serve(stack, bundle, "--max-queue", queue) for queue in QUEUES}
+        servers = {wait: serve(stack, bundle, "--max-wait", wait) for wait in WAITS}
         os.sched_setaffinity(0, {generator_core})
-        capacity = measure(servers[QUEUES[0]], "--concurrency", 256)[0].throughput
-        points: dict[int, dict[float, Point]] = {queue: {} for queue in QUEUES}
+        capacity = measure(servers[WAITS[0]], "--concurrency", 256)[0].throughput
+        points: dict[float, dict[float, Point]] = {wait: {} for wait in WAITS}
         for load in LOADS:
-            for queue, server in servers.items():
-                points[queue][load] = measure(server, "--rate", load * capacity)
+            for wait, server in servers.items():
+                points[wait][load] = measure(server, "--rate", load * capacity)
         return capacity, points
 
 
-def plot(capacity: float, points: dict[int, dict[float, Point]]) -> None:
+def plot(capacity: float, points: dict[float, dict[float, Point]]) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     latency, throughput = figure.subplots(1, 2)
-    for color, (queue, series) in zip(("C0", "C1"), points.items(), strict=True):
+    for color, (wait, series) in zip(("C0", "C1"), points.items(), strict=True):
         reports = [report for report, _ in series.values()]
         for name, style in (("p99", "o-"), ("p50", ".--")):
             times = [report.latency_ms[name] for report in reports]
-            latency.plot(LOADS, times, style, color=color, label=f"{name}, --max-queue {queue}")
-        throughput.plot(
-            LOADS, [r.throughput for r in reports], "o-", color=color, label=f"--max-queue {queue}"
-        )
+            latency.plot(LOADS, times, style, color=color, label=f"{name}, --max-wait {wait}")
+        throughput.plot(LOADS, [r.throughput for r in reports], "o-", color=color, label=f"--max-wait {wait}")
     latency.set(yscale="log", ylabel="latency of answered requests (ms)")
     latency.yaxis.set_major_formatter("{x:g}")
     throughput.set(ylabel="answers a second", ylim=(0, 1.25 * capacity))
@@ -76,9 +75,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model_over(SHAPE.tables("int8"), 1).save(bundle := Path(folder, "model.ragbag"))
         capacity, points = sweep(bundle)
-    print(f"{cpu_name()}; {points[QUEUES[0]][1][0].request}; capacity {capacity:,.0f} a second")
-    for queue, series in points.items():
-        print(f"\n--max-queue {queue}")
+    print(f"{cpu_name()}; {points[WAITS[0]][1][0].request}; capacity {capacity:,.0f} a second")
+    for wait, series in points.items():
+        print(f"\n--max-wait {wait}")
         print_markdown(
             [
                 "load",
@@ -105,10 +104,11 @@ def main() -> None:
         )
         (full, full_memory), (over, over_memory) = series[1.5], series[3]
         verdict("requests sent at 3×, over those due", over.sent / (3 * capacity * SECONDS), at_least=0.95)
+        verdict("answers at 3×, over capacity", over.throughput / capacity, at_least=0.8)
         verdict("memory at 3× over that at 1.5×", over_memory / full_memory, at_most=1.1)
         verdict("p99 at 3× over that at 1.5×", over.latency_ms["p99"] / full.latency_ms["p99"], at_most=2)
     plot(capacity, points)
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -1,9 +1,17 @@
-"""`Model.encode` against PyTorch and ONNX Runtime: `python benchmarks/lstm.py [speed] [accuracy]`."""
+"""`Model.encode` against PyTorch and ONNX Runtime: `python benchmarks/lstm.py [lstm] [gru] [accuracy]`.
 
-import os
-import subprocess
+torch gets ragged batches both packed and padded, and ONNX Runtime gets `sequence_lens`, all prepared outside
+the timing. ONNX Runtime has no int8 GRU, so its steps are written out over its int8 matrix product. ragbag
+and ONNX Runtime use this CPU's default `reduce_range`.
+
+The share of the peak counts only the matrix products that run, over the time of the whole call. A lone
+sequence reads its recurrent weights again at every step, so the L2 cache holds it to about half of the peak.
+The gain from a second thread is for back-to-back calls; the first call after a pause gains less.
+
+The errors are on normal inputs, and for MovieLens on each user's last 50 films.
+"""
+
 import sys
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,8 +20,9 @@ from statistics import geometric_mean
 import numpy as np
 import onnxruntime
 import torch
-from harness import cpu_name, interleave, print_markdown, verdict
+from harness import cpu_name, interleave, print_markdown, run_benchmark, verdict
 from lstm_peers import OnnxPeer, TorchPeer
+from multiply_peak import multiply_peaks
 from torch import nn
 
 import ragbag
@@ -29,17 +38,17 @@ SHAPES = [
     (256, 512, 20, 16, True),
 ]
 
-Case = tuple[str, nn.LSTM, list[np.ndarray]]
+Case = tuple[str, nn.RNNBase, list[np.ndarray]]
 
 
-def synthetic_cases() -> Iterator[Case]:
+def synthetic_cases(cell: type[nn.RNNBase]) -> Iterator[Case]:
     for inputs, hidden, steps, batch, ragged in SHAPES:
         torch.manual_seed(0)
         random = np.random.default_rng(0)
         lengths = random.integers(1, steps + 1, batch) if ragged else [steps] * batch
         sequences = [random.standard_normal((length, inputs), np.float32) for length in lengths]
         label = f"{inputs}, {hidden}, {'1–' * ragged}{steps}, {batch}"
-        yield label, nn.LSTM(inputs, hidden).eval(), sequences
+        yield label, cell(inputs, hidden).eval(), sequences
 
 
 def movielens_cases() -> Iterator[Case]:
@@ -54,49 +63,64 @@ def movielens_cases() -> Iterator[Case]:
     yield "MovieLens", lstm, [items[ids] for ids in next_item.recent(movielens.load().histories)]
 
 
-def load(lstm: nn.LSTM, *, threads: int = 1, **options: object) -> ragbag.Model:
+def load(rnn: nn.RNNBase, *, threads: int = 1, **options: object) -> ragbag.Model:
     return ragbag.load(
-        {f"rnn.{key}": value for key, value in lstm.state_dict().items()}, threads=threads, **options
+        {f"rnn.{key}": value for key, value in rnn.state_dict().items()}, threads=threads, **options
     )
 
 
-def multiply_peaks() -> tuple[float, float]:
-    """GMAC/s of one core, for fp32 and int8: the best of many runs, as a shared host has slow spells."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("lstm_peak.cpp"), Path(folder, "peak")
-        subprocess.run(
-            [os.environ.get("CXX", "c++"), "-O2", "-march=native", source, "-o", program], check=True
-        )
-        runs = [list(map(float, subprocess.check_output([program]).split())) for _ in range(25)]
-    fp32, int8 = np.max(runs, axis=0)
-    return fp32, int8
+def outputs(model: ragbag.Model, sequences: list[np.ndarray]) -> np.ndarray:
+    return model.encode("rnn", sequences, return_sequences=True).output
 
 
-def speed() -> bool:
+def relative_error(steps: np.ndarray, wanted: np.ndarray) -> float:
+    return np.linalg.norm(steps - wanted) / np.linalg.norm(wanted)
+
+
+def timed(rnn: nn.RNNBase, sequences: list[np.ndarray]) -> dict[str, float]:
+    """Seconds a call, once the answers agree. A peer with two forms counts with the faster."""
+    reduce_range, longest = cpu.default_reduce_range(), max(map(len, sequences))
+    peers = {
+        "torch fp32": TorchPeer(rnn, int8=False, packed=False),
+        "torch int8": TorchPeer(rnn, int8=True, packed=False),
+        "ORT fp32": OnnxPeer(rnn, int8=False, steps=longest),
+        "ORT int8": OnnxPeer(rnn, int8=True, steps=longest, reduce_range=reduce_range),
+    }
+    if min(map(len, sequences)) < longest:
+        peers["torch fp32, packed"] = TorchPeer(rnn, int8=False)
+        peers["torch int8, packed"] = TorchPeer(rnn, int8=True)
+    models = {
+        "ragbag": load(rnn),
+        "other range": load(rnn, reduce_range=not reduce_range),
+        "fp32": load(rnn, dtype="fp32"),
+    }
+    answers = {name: peer.outputs(sequences) for name, peer in peers.items()}
+    for name, steps in (
+        answers | {name: outputs(model, sequences) for name, model in models.items()}
+    ).items():
+        assert relative_error(steps, answers["torch fp32"]) < (1e-5 if "fp32" in name else 0.06), name
+    seconds = interleave(
+        {name: peer.call(sequences) for name, peer in peers.items()}
+        | {name: partial(model.encode, "rnn", sequences) for name, model in models.items()},
+        rounds=15,
+    )
+    return {name: min(time, seconds.get(f"{name}, packed", time)) for name, time in seconds.items()}
+
+
+def speed(cell: type[nn.RNNBase]) -> None:
     fp32_peak, int8_peak = multiply_peaks()
-    print(f"\nMultiply peak of one core: {int8_peak:.0f} GMAC/s at int8, {fp32_peak:.0f} at fp32\n")
+    print(
+        f"\n{cell.__name__}. One core's peak is {int8_peak:.0f} GMAC/s at int8, and {fp32_peak:.0f} at fp32\n"
+    )
     reduce_range = cpu.default_reduce_range()
+    peers = ("torch fp32", "torch int8", "ORT fp32", "ORT int8")
     against, variants, ratios = [], [], []
-    for label, lstm, sequences in synthetic_cases():
-        peers = {
-            "torch fp32": TorchPeer(lstm, int8=False),
-            "torch int8": TorchPeer(lstm, int8=True),
-            "ORT fp32": OnnxPeer(lstm, int8=False),
-            "ORT int8": OnnxPeer(lstm, int8=True, reduce_range=reduce_range),
-        }
-        models = {
-            "ragbag": load(lstm),
-            "other range": load(lstm, reduce_range=not reduce_range),
-            "fp32": load(lstm, dtype="fp32"),
-        }
-        seconds = interleave(
-            {name: peer.call(sequences) for name, peer in peers.items()}
-            | {name: partial(model.encode, "rnn", sequences) for name, model in models.items()},
-            rounds=15,
-        )
+    for label, rnn, sequences in synthetic_cases(cell):
+        seconds = timed(rnn, sequences)
         # Longer turns, to measure a busy pool and not the waking of an idle core.
         by_threads = interleave(
-            {str(n): partial(load(lstm, threads=n).encode, "rnn", sequences) for n in (1, 2)},
+            {str(n): partial(load(rnn, threads=n).encode, "rnn", sequences) for n in (1, 2)},
+            rounds=5,
             turn_seconds=0.1,
         )
         ours = seconds["ragbag"]
@@ -105,8 +129,8 @@ def speed() -> bool:
             [label, *(f"{seconds[n] * 1e6:,.0f}" for n in (*peers, "ragbag")), f"{ratios[-1]:.2f}×"]
         )
         # Only what is done counts: no padding, and no recurrent product from a zero state.
-        steps, hidden = sum(map(len, sequences)), lstm.hidden_size
-        billions = 4 * hidden * (steps * lstm.input_size + (steps - len(sequences)) * hidden) / 1e9
+        steps, hidden = sum(map(len, sequences)), rnn.hidden_size
+        billions = len(rnn.weight_ih_l0) * (steps * rnn.input_size + (steps - len(sequences)) * hidden) / 1e9
         variants.append(
             [
                 label,
@@ -133,28 +157,29 @@ def speed() -> bool:
         variants,
     )
     print()
-    mean = verdict("geometric mean against the best peer", geometric_mean(ratios), at_least=1.3)
-    return verdict("worst shape against the best peer", min(ratios), at_least=0.95) and mean
+    name = cell.__name__
+    verdict(f"{name}, geometric mean against the best peer", geometric_mean(ratios), at_least=1.5)
+    verdict(f"{name}, worst shape against the best peer", min(ratios), at_least=1)
+    if cell is nn.LSTM:
+        equal = [ratio for ratio, (*_, ragged) in zip(ratios, SHAPES, strict=True) if not ragged]
+        verdict("LSTM, worst shape of equal lengths", min(equal), at_least=1.25)
 
 
-def accuracy() -> bool:
+def accuracy() -> None:
     rows, ratios = [], []
-    for label, lstm, sequences in (*synthetic_cases(), *movielens_cases()):
-        wanted = TorchPeer(lstm, int8=False).outputs(sequences)
-        onnx_int8 = partial(OnnxPeer, lstm, int8=True)
+    for label, rnn, sequences in (*synthetic_cases(nn.LSTM), *synthetic_cases(nn.GRU), *movielens_cases()):
+        wanted = TorchPeer(rnn, int8=False).outputs(sequences)
+        onnx_int8 = partial(OnnxPeer, rnn, int8=True, steps=max(map(len, sequences)))
         got = {
-            "torch int8": TorchPeer(lstm, int8=True).outputs(sequences),
+            "torch int8": TorchPeer(rnn, int8=True).outputs(sequences),
             "ORT reduced": onnx_int8(reduce_range=True).outputs(sequences),
             "ORT full": onnx_int8().outputs(sequences),
             "ORT full, unsigned": onnx_int8(unsigned=True).outputs(sequences),
         }
         for name, reduce_range in (("ragbag reduced", True), ("ragbag full", False)):
-            model = load(lstm, reduce_range=reduce_range)
-            got[name] = model.encode("rnn", sequences, return_sequences=True).output
-        errors = {
-            name: np.linalg.norm(steps - wanted) / np.linalg.norm(wanted) for name, steps in got.items()
-        }
-        rows.append([label, *(f"{error:.2%}" for error in errors.values())])
+            got[name] = outputs(load(rnn, reduce_range=reduce_range), sequences)
+        errors = {name: relative_error(steps, wanted) for name, steps in got.items()}
+        rows.append([rnn.mode, label, *(f"{error:.2%}" for error in errors.values())])
         reduced, full = errors["ragbag reduced"], errors["ragbag full"]
         ratios.append(
             [
@@ -164,28 +189,25 @@ def accuracy() -> bool:
             ]
         )
     print("\nRelative L2 error of every step's output against torch fp32\n")
-    print_markdown(["input, hidden, steps, batch", *errors], rows)
+    print_markdown(["cell", "input, hidden, steps, batch", *errors], rows)
     print()
     peers = ("ONNX Runtime's at reduced range", "ONNX Runtime's at full range", "torch int8's")
     worst = np.max(ratios, axis=0)
-    held = [
+    for peer, ratio in zip(peers, worst, strict=True):
         verdict(f"worst error over {peer}", ratio, at_most=1)
-        for peer, ratio in zip(peers, worst, strict=True)
-    ]
-    return all(held)
 
 
-def main() -> int:
-    parts = {"speed": speed, "accuracy": accuracy}
+def main() -> None:
+    parts = {"lstm": partial(speed, nn.LSTM), "gru": partial(speed, nn.GRU), "accuracy": accuracy}
     if not set(sys.argv[1:]) <= parts.keys():
         sys.exit(__doc__)
     torch.set_num_threads(1)
     print(
         f"{cpu_name()}, {cpu.active_isa()}; torch {torch.__version__}, ONNX Runtime {onnxruntime.__version__}"
     )
-    held = [parts[name]() for name in sys.argv[1:] or parts]
-    return int(not all(held))
+    for name in sys.argv[1:] or parts:
+        parts[name]()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_benchmark(main)

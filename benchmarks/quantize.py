@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import cpu_name, interleave, print_markdown, verdict
+from harness import cpu_name, interleave, print_markdown, run_benchmark, verdict
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
@@ -61,7 +61,7 @@ def compare_int4(rows: np.ndarray) -> tuple[list[np.ndarray], float]:
     return list(np.concatenate(errors, axis=1)), seconds[0] / seconds[1]
 
 
-def report_int4() -> list[bool]:
+def report_int4() -> None:
     lines, error_ratios, speeds = [], [], []
     for name, rows in tables():
         (plain, greedy, ours), speed = compare_int4(rows)
@@ -72,10 +72,8 @@ def report_int4() -> list[bool]:
         error_ratios.append(np.sqrt(ours.sum() / greedy.sum()))
         speeds.append(speed)
     print_markdown(("rows", "shape", "min-max", "torch greedy", "ragbag", "rows worse", "speed"), lines)
-    return [
-        verdict("int4 error over torch's greedy search, highest", max(error_ratios), at_most=1.0),
-        verdict("int4 speed over torch's greedy search, lowest", min(speeds), at_least=5.0),
-    ]
+    verdict("int4 error over torch's greedy search, highest", max(error_ratios), at_most=1.0)
+    verdict("int4 speed over torch's greedy search, lowest", min(speeds), at_least=5.0)
 
 
 def compare_int8(dim: int) -> tuple[float, float]:
@@ -94,18 +92,19 @@ def compare_int8(dim: int) -> tuple[float, float]:
     return tensor.nbytes / seconds["ragbag"] / 1e9, tensor.nbytes / seconds["torch"] / 1e9
 
 
-def report_int8() -> bool:
+def report_int8() -> None:
     rates = {dim: compare_int8(dim) for dim in (16, 64, 256)}
     lines = [(dim, f"{a:.1f}", f"{b:.1f}", f"{a / b:.1f}×") for dim, (a, b) in rates.items()]
     print_markdown(("dim", "ragbag, GB/s", "torch, GB/s", "ratio"), lines)
-    return verdict("int8 speed over torch's, lowest", min(a / b for a, b in rates.values()), at_least=1.0)
+    verdict("int8 speed over torch's, lowest", min(a / b for a, b in rates.values()), at_least=1.0)
 
 
-def main() -> int:
+def main() -> None:
     torch.set_num_threads(1)
     print(f"{cpu_name()}, {active_isa()}, torch {torch.__version__}")
-    return 0 if all([report_int8(), *report_int4()]) else 1
+    report_int8()
+    report_int4()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_benchmark(main)

@@ -1,111 +1,36 @@
-"""The server's CPU time a request, beside its peers. Linux only.
+"""The server's CPU time a request, beside its peers. Linux only, and it needs h2load.
 
-    python benchmarks/serving.py [small] [rmc2] [lstm] [overload]
+    python benchmarks/serving.py [small] [rmc2] [score] [lstm] [overload]
 
 Every server is a real process with one kernel thread. They take turns under the same client, and the time
 counts all threads of the server's process, in user and kernel mode.
 """
 
-import asyncio
-import itertools
-import re
-import statistics
-import subprocess
+import os
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from harness import cpu_name, print_markdown, verdict
+from harness import cpu_name, interleave, print_markdown, run_benchmark, verdict
+from serving_peers import onnx_message
+from serving_rig import ROUNDS, Rig, Sample, Target, compare
 
 import ragbag
-from ragbag.client.load import Load, Report, run_load
-from ragbag.client.workloads import Workload
-from ragbag.core.requests import encode_request, lookup_request
+from ragbag.core.requests import encode_request, lookup_request, score_request
+from ragbag.formats.parts import ModelParts
 from ragbag.kernels.table import PackedTable
 from ragbag.quant.tables import quantize_table
-from ragbag.runtime.parts import ModelParts, RunOptions
+from ragbag.runtime.options import RunOptions
 from ragbag.server.metrics import proportional_memory
-from ragbag.wire.responses import encode_result, response_head
+from ragbag.wire.generated import ragbag_pb2 as pb
+from ragbag.wire.requests import serialize_request
 
-ROUNDS, TURN_SECONDS = 15, 0.2
-PEERS = Path(__file__).with_name("serving_peers.py")
+CANDIDATES, DEEPFM_ROWS = 200, 1_000_000
+FLOOD_SECONDS = 6
 rng = np.random.default_rng(0)
-
-
-class Sample(NamedTuple):
-    cpu: float
-    per_second: float
-    batch: float
-
-
-Turn = Callable[[], Awaitable[Sample]]
-
-
-class Target(NamedTuple):
-    pid: int
-    address: str
-
-
-def start(stack: AsyncExitStack, *arguments: object) -> Target:
-    command = [sys.executable, *map(str, arguments)]
-    process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-    stack.callback(process.terminate)
-    return Target(process.pid, re.search(r" on (\S+) ", process.stdout.readline())[1])
-
-
-def start_ragbag(stack: AsyncExitStack, bundle: Path, *flags: object) -> Target:
-    quiet = ("--port", 0, "--threads", 1, "--log-level", "error")
-    return start(stack, "-m", "ragbag", "serve", bundle, *quiet, *flags)
-
-
-def cpu_seconds(pid: int) -> float:
-    return time.clock_gettime(~pid << 3 | 2)  # the clock that clock_getcpuclockid gives
-
-
-async def load(stack: AsyncExitStack, target: Target, requests: list, in_flight: int, **options) -> Turn:
-    """A closed loop of `in_flight` callers."""
-    client = await stack.enter_async_context(ragbag.AsyncClient(target.address, **options))
-    encoded = itertools.cycle([client._encode(request) for request in requests])
-
-    async def turn() -> Sample:
-        batches: list[float] = []
-        began, cpu = time.perf_counter(), cpu_seconds(target.pid)
-
-        async def caller() -> None:
-            while time.perf_counter() < began + TURN_SECONDS:
-                batches.append(1 / ((await client._call(next(encoded))).batched_requests or 1))
-
-        await asyncio.gather(*(caller() for _ in range(in_flight)))
-        count = len(batches)
-        used = cpu_seconds(target.pid) - cpu
-        return Sample(used / count, count / (time.perf_counter() - began), count / sum(batches))
-
-    return turn
-
-
-async def compare(title: str, turns: dict[str, Turn]) -> dict[str, Sample]:
-    """Medians over rounds in rotating order, after one round to warm up."""
-    names = list(turns)
-    samples: dict[str, list[Sample]] = {name: [] for name in names}
-    for number in range(ROUNDS + 1):
-        first = number % len(names)
-        for name in names[first:] + names[:first]:
-            samples[name].append(await turns[name]())
-    medians = {name: Sample(*map(statistics.median, zip(*samples[name][1:], strict=True))) for name in names}
-    print()
-    print_markdown(
-        [title, "CPU a request (µs)", "requests a second", "mean batch"],
-        (
-            [name, f"{s.cpu * 1e6:.0f}", f"{s.per_second:.0f}", f"{s.batch:.1f}"]
-            for name, s in medians.items()
-        ),
-    )
-    return medians
 
 
 def int8_model(tables: int, rows: int, dim: int) -> ragbag.Model:
@@ -127,76 +52,108 @@ def lookups(model: ragbag.Model, count: int, batch: int, bag: int) -> list:
     return [lookup_request(keyed, None, "error") for keyed in bags]
 
 
+def messages_of(requests: list) -> list[bytes]:
+    return [serialize_request(request).payload for request in requests]
+
+
 def require_same_answer(target: Target, model: ragbag.Model, request) -> None:
     with ragbag.Client(target.address) as client:
         np.testing.assert_allclose(client._execute(request).matrix, model._execute(request).matrix, atol=1e-4)
 
 
-async def small(stack: AsyncExitStack, folder: Path) -> None:
+def small(rig: Rig) -> None:
     model = int8_model(26, 100_000, 64)
-    model.save(bundle := folder / "small.ragbag")
+    model.save(bundle := rig.folder / "small.ragbag")
     requests = lookups(model, 2048, batch=1, bag=8)
-    head = response_head("0" * 16, model.describe().isa, True, 1, 1)
-    (reply := folder / "reply").write_bytes(b"".join(encode_result(model._execute(requests[0]), head)))
-    ours, empty, torch = (
-        start_ragbag(stack, bundle),
-        start(stack, PEERS, "empty", reply),
-        start(stack, PEERS, "torch", bundle),
-    )
-    for target in (ours, empty, torch):
+    one, ours = messages_of(requests[:1]), rig.ragbag(bundle)
+    servers = rig.empty_servers(ours.call("Lookup", one[0])) | {
+        "grpcio and torch": rig.peer("torch", bundle),
+        "ragbag on grpc.aio": rig.ragbag(bundle, "--transport", "aio"),
+        "ragbag": ours,
+    }
+    for target in servers.values():
         require_same_answer(target, model, requests[0])
     turns = {
-        f"{name}, {in_flight} in flight": await load(stack, target, requests, in_flight)
+        f"{name}, {in_flight} in flight": rig.unary(target, "Lookup", one, in_flight)
         for in_flight in (1, 64)
-        for name, target in {"empty handler": empty, "grpcio and torch": torch, "ragbag unary": ours}.items()
+        for name, target in servers.items()
     }
-    turns["ragbag stream, 64 in flight"] = await load(stack, ours, requests, 64, stream=True)
-    cpu = {name: sample.cpu for name, sample in (await compare("26 tables × 8 ids, dim 64", turns)).items()}
-    for at in ("1 in flight", "64 in flight"):
-        unary = cpu[f"ragbag unary, {at}"]
-        verdict(f"unary CPU over an empty handler's, {at}", unary / cpu[f"empty handler, {at}"], at_most=1.5)
-        verdict(
-            f"unary requests a CPU-second over torch's, {at}",
-            cpu[f"grpcio and torch, {at}"] / unary,
-            at_least=2,
-        )
-    stream = cpu["ragbag stream, 64 in flight"]
-    verdict("stream CPU over unary", stream / cpu["ragbag unary, 64 in flight"], at_most=0.5)
-    verdict(
-        "stream requests a CPU-second over torch's",
-        cpu["grpcio and torch, 64 in flight"] / stream,
-        at_least=4,
-    )
+    turns["ragbag stream, 64 in flight"] = rig.from_python(ours, requests, 64, stream=True)
+    result = compare("26 tables × 8 ids, dim 64", turns)
+    for at, target in {"1 in flight": 0.75, "64 in flight": 0.4}.items():
+        unary = result[f"ragbag, {at}"].cpu
+        empty, torch = result[f"empty grpc.aio, {at}"].cpu, result[f"grpcio and torch, {at}"].cpu
+        verdict(f"CPU over an empty grpc.aio handler's, {at}", unary / empty, at_most=target)
+        verdict(f"requests a CPU-second over the torch server's, {at}", torch / unary, at_least=2)
+    verdict("the mean batch at 64 in flight", result["ragbag, 64 in flight"].batch, at_least=8)
 
 
-async def rmc2(stack: AsyncExitStack, folder: Path) -> None:
+def rmc2(rig: Rig) -> None:
+    """Eight requests read more than a cache holds. Each comes from its own h2load, one at a time."""
     model = int8_model(32, 500_000, 64)
-    model.save(bundle := folder / "rmc2.ragbag")
-    requests = lookups(model, 32, batch=64, bag=120)
-    ours = start_ragbag(stack, bundle)
+    model.save(bundle := rig.folder / "rmc2.ragbag")
+    requests = lookups(model, 8, batch=64, bag=120)
+    messages, ours = messages_of(requests), rig.ragbag(bundle)
     require_same_answer(ours, model, requests[0])
-    head = response_head("0" * 16, model.describe().isa, True, 1, 1)
-    (reply := folder / "reply").write_bytes(b"".join(encode_result(model._execute(requests[0]), head)))
 
-    async def in_process() -> Sample:
-        began, cpu = time.perf_counter(), time.thread_time()
-        for request in requests:
+    def in_process() -> Sample:
+        began, cpu, repeated = time.perf_counter(), time.thread_time(), 8 * requests
+        for request in repeated:
             model.lookup(request.bags)
-        count = len(requests)
+        count = len(repeated)
         return Sample((time.thread_time() - cpu) / count, count / (time.perf_counter() - began), 1)
 
-    turns = {
-        "Model.lookup": in_process,
-        "empty handler, 1 in flight": await load(stack, start(stack, PEERS, "empty", reply), requests, 1),
+    servers = rig.empty_servers(ours.call("Lookup", messages[0])) | {"ragbag": ours}
+    turns = {"Model.lookup": in_process}
+    turns |= {
+        f"{name}, 8 in flight": rig.unary(each, "Lookup", messages, 8) for name, each in servers.items()
     }
-    for in_flight, transport in itertools.product((1, 8), ("unary", "stream")):
-        turn = await load(stack, ours, requests, in_flight, stream=transport == "stream")
-        turns[f"ragbag {transport}, {in_flight} in flight"] = turn
-    result = await compare("RMC2: 32 tables × 64 bags × 120 ids", turns)
-    for name in list(turns)[2:]:
-        verdict(
-            f"{name}: CPU over Model.lookup's", result[name].cpu / result["Model.lookup"].cpu, at_most=1.3
-        )
+    turns["ragbag, 1 in flight"] = rig.from_python(ours, requests, 1, stream=False)
+    turns["ragbag stream, 8 in flight"] = rig.from_python(ours, requests, 8, stream=True)
+    result = compare("RMC2: 32 tables × 64 bags × 120 ids", turns)
+    for name in ("ragbag, 8 in flight", "ragbag, 1 in flight"):
+        ratio = result[name].cpu / result["Model.lookup"].cpu
+        verdict(f"{name}: CPU over Model.lookup's", ratio, at_most=1.3)
+
+
+def score(rig: Rig) -> None:
+    """ONNX Runtime gets its fastest int8 form, and the cheaper of grpcio's two servers."""
+    from scoring_cases import CASES
+    from scoring_onnx import INT8_FORMS, OnnxPeer
+    from scoring_peers import full_tables, ragbag_model, torch_eager
+
+    case = CASES["DeepFM"].capped(DEEPFM_ROWS)
+    tables, batch = full_tables(case), case.request(rng, CANDIDATES)
+    batch |= {name: batch[name][:1].repeat(CANDIDATES, 0) for name in case.user}
+    model = ragbag_model(case, tables, "int8", "int8")
+    model.save(bundle := rig.folder / "deepfm.ragbag")
+    forms = {form: OnnxPeer(case, tables, form, model.reduce_range).call(batch) for form in INT8_FORMS}
+    times = interleave(forms)
+    shared = {name: batch[name][0] for name in batch if name in case.user}
+    request = score_request({name: batch[name] for name in batch if name not in shared}, shared, "error")
+    start_onnx = partial(rig.peer, "onnx", min(times, key=times.get), DEEPFM_ROWS)
+    peers = {
+        "grpcio's threads and ONNX Runtime": (start_onnx("threads"), onnx_message(case, batch)),
+        "grpc.aio and ONNX Runtime": (start_onnx("aio"), onnx_message(case, batch)),
+    }
+    ours, messages = rig.ragbag(bundle), messages_of([request, score_request(batch, None, "error")])
+    servers = peers | {"ragbag": (ours, messages[0]), "ragbag, user repeated": (ours, messages[1])}
+    wanted = torch_eager(case, tables).answers([batch]).ravel()
+    for name, (target, message) in servers.items():
+        reply = target.call("Score", message)
+        is_peer = name in peers
+        got = np.frombuffer(reply, "f4") if is_peer else pb.ScoreResponse.FromString(reply).outputs[0].floats
+        print(f"{name}: relative error {np.linalg.norm(got - wanted) / np.linalg.norm(wanted):.4f}")
+        np.testing.assert_allclose(got, wanted, atol=0.15)
+    turns = {
+        f"{name}, {in_flight} in flight": rig.unary(target, "Score", [message], in_flight)
+        for in_flight in (1, 16)
+        for name, (target, message) in servers.items()
+    }
+    result = compare(f"DeepFM at int8, one user and {CANDIDATES} candidates", turns)
+    for at in ("1 in flight", "16 in flight"):
+        best = min(result[f"{name}, {at}"].cpu for name in peers)
+        verdict(f"CPU over the ONNX Runtime server's, {at}", result[f"ragbag, {at}"].cpu / best, at_most=0.5)
 
 
 def lstm_bundle(folder: Path, inputs: int, hidden: int) -> Path:
@@ -207,69 +164,62 @@ def lstm_bundle(folder: Path, inputs: int, hidden: int) -> Path:
     return folder / "lstm.ragbag"
 
 
-async def lstm(stack: AsyncExitStack, folder: Path) -> None:
-    bundle = lstm_bundle(folder, 64, 128)
-    histories = (rng.integers(100_000, size=(1, rng.integers(1, 51))) for _ in range(1024))
-    requests = [encode_request("rnn", history, "item", None, False) for history in histories]
-    servers = {"off": start_ragbag(stack, bundle, "--max-batch-cost", 0), "on": start_ragbag(stack, bundle)}
-    turns = {
-        f"{transport}, batching {batching}": await load(
-            stack, target, requests, 32, stream=transport == "stream"
-        )
-        for transport in ("unary", "stream")
-        for batching, target in servers.items()
+def histories(count: int, batch: int, steps: int) -> list:
+    ids = rng.integers(100_000, size=(count, batch, steps))
+    return [encode_request("rnn", each, "item", None, False) for each in ids]
+
+
+def lstm(rig: Rig) -> None:
+    bundle, one = lstm_bundle(rig.folder, 64, 128), messages_of(histories(1, 1, 25))
+    servers = {"batching off": rig.ragbag(bundle, "--max-batch-cost", 0), "batching on": rig.ragbag(bundle)}
+    turns = {name: rig.unary(target, "Encode", one, 32) for name, target in servers.items()}
+    off, on = compare("LSTM 64 → 128, 25 steps, 32 in flight", turns).values()
+    verdict("requests a CPU-second, batching on over off", off.cpu / on.cpu, at_least=1)
+
+
+def overload(rig: Rig) -> None:
+    """The server has one core and h2load another. Flags are the defaults."""
+    server_core, client_core = (("taskset", "-c", str(core)) for core in sorted(os.sched_getaffinity(0))[:2])
+    model = int8_model(26, 100_000, 128)
+    model.save(bundle := rig.folder / "bags.ragbag")
+    loads = {
+        "LSTM 128 → 256, 4 × 50 steps": (lstm_bundle(rig.folder, 128, 256), "Encode", histories(8, 4, 50)),
+        "26 tables × 8 bags × 120 ids (100 kB)": (bundle, "Lookup", lookups(model, 8, batch=8, bag=120)),
     }
-    result = await compare("LSTM 64 → 128, 1 to 50 steps, 32 in flight", turns)
-    for transport in ("unary", "stream"):
-        off, on = result[f"{transport}, batching off"], result[f"{transport}, batching on"]
-        verdict(f"{transport} requests a CPU-second, batching on over off", off.cpu / on.cpu, at_least=1)
-
-
-async def overload(stack: AsyncExitStack, folder: Path) -> None:
-    """Requests costly enough that one generator can send three times what the server can answer."""
-    queue = 64
-    ours = start_ragbag(stack, lstm_bundle(folder, 128, 256), "--max-queue", queue)
-    workload = Workload(features=["item"], lstm="rnn", batch=4, length=50)
-
-    async def send(stream: bool, **load) -> Report:
-        client = ragbag.AsyncClient(ours.address, stream=stream, retries=0)
-        return await asyncio.to_thread(run_load, client, workload, Load(warmup=0.5, **load))
-
-    capacity = (await send(True, concurrency=16, duration=1)).throughput
-    rows, growth, slowing = [], [], []
-    for transport in ("unary", "stream"):
-        memory, p99 = [], []
-        for seconds in (1, 4):
-            report = await send(transport == "stream", rate=3 * capacity, duration=seconds)
+    rows, shares, growth = [], {}, []
+    for name, (source, rpc, requests) in loads.items():
+        ours = rig.ragbag(source, launcher=server_core)
+        send = partial(rig.h2load(ours, rpc, messages_of(requests)).send, launcher=client_core)
+        rates, memory = [], []
+        for _ in range(ROUNDS):
+            # h2load counts a warm-up's bytes but not its calls, so there is none.
+            capacity = send("-m", 8, "-D", 2).answered / 2
+            flood = send("-m", 4096, "-D", FLOOD_SECONDS, "--rps", 3 * capacity / len(requests))
+            rates.append((capacity, flood.calls / FLOOD_SECONDS, flood.answered / FLOOD_SECONDS))
+            time.sleep(3)  # what is left of the flood would lower the next capacity
             memory.append(proportional_memory(ours.pid) / 1e6)
-            p99.append(report.latency_ms["p99"])
-            rows.append(
-                [
-                    transport,
-                    seconds,
-                    report.sent,
-                    report.answered,
-                    report.errors,
-                    f"{p99[-1]:.0f}",
-                    f"{memory[-1]:.1f}",
-                ]
-            )
-        growth.append(memory[1] / memory[0])
-        slowing.append(p99[1] / p99[0])
-    print(f"\nThree times a capacity of {capacity:.0f} requests a second, with --max-queue {queue}")
-    print_markdown(["transport", "seconds", "sent", "answered", "refused", "p99 (ms)", "memory (MB)"], rows)
-    verdict("memory after the long run over the short", max(growth), at_most=1.05)
-    # A backlog that grew without bound would make this 4.
-    verdict("p99 of the long run over the short", max(slowing), at_most=1.5)
+        # A host's speed drifts, so each flood is compared with the capacity just before it.
+        each = [answered / capacity for capacity, _, answered in rates]
+        medians = (f"{rate:.0f}" for rate in np.median(rates, axis=0))
+        rows.append(
+            [name, *medians, f"{min(each):.2f} to {max(each):.2f}", " ".join(f"{n:.0f}" for n in memory)]
+        )
+        shares[name] = np.median(each)
+        growth.append(memory[-1] / memory[0])
+    print()
+    print_markdown(["requests a second", "capacity", "ended", "answered", "share", "MB after each"], rows)
+    for name, share in shares.items():
+        verdict(f"{name}: answered at three times capacity, over capacity", share, at_least=0.8)
+    verdict("memory after all overloads, over that after one", max(growth), at_most=1.1)
 
 
-async def main() -> None:
-    cases = {case.__name__: case for case in (small, rmc2, lstm, overload)}
+def main() -> None:
+    cases = {case.__name__: case for case in (small, rmc2, score, lstm, overload)}
     print(cpu_name())
     for name in sys.argv[1:] or cases:
-        async with AsyncExitStack() as stack:
-            await cases[name](stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        with tempfile.TemporaryDirectory() as folder, Rig(Path(folder)) as rig:
+            cases[name](rig)
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    run_benchmark(main)

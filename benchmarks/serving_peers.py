@@ -1,6 +1,6 @@
-"""The servers that serving.py compares with. Run as `serving_peers.py empty|torch FILE`.
+"""The servers that serving.py compares with. Run as `serving_peers.py KIND ARGUMENT...`.
 
-Both speak ragbag's Lookup, so that one client drives all three.
+`empty` and `torch` speak ragbag's Lookup. `onnx` takes bare arrays, which is the least work that it could do.
 """
 
 import asyncio
@@ -15,30 +15,43 @@ from ragbag.wire.generated import ragbag_pb2 as pb
 from ragbag.wire.methods import SERVICE
 
 
-def _listen(server, handler) -> int:
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Lookup": handler})])
+def _listen(server, answer, *codec) -> int:
+    methods = dict.fromkeys(("Lookup", "Score"), grpc.unary_unary_rpc_method_handler(answer, *codec))
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, methods)])
     return server.add_insecure_port("127.0.0.1:0")
 
 
-async def empty(reply_file: str) -> None:
+async def _serve_on_aio(answer) -> None:
+    server = grpc.aio.server()
+    port = _listen(server, answer)
+    await server.start()
+    print(f"serving on 127.0.0.1:{port} ", flush=True)
+    await server.wait_for_termination()
+
+
+def _serve_on_threads(answer, threads: int, *codec) -> None:
+    server = grpc.server(ThreadPoolExecutor(threads))
+    port = _listen(server, answer, *codec)
+    server.start()
+    print(f"serving on 127.0.0.1:{port} ", flush=True)
+    server.wait_for_termination()
+
+
+def empty(reply_file: str) -> None:
     """Parses nothing, and answers with bytes that it read at the start."""
     reply = Path(reply_file).read_bytes()
 
     async def lookup(request, context):
         return reply
 
-    server = grpc.aio.server()
-    port = _listen(server, grpc.unary_unary_rpc_method_handler(lookup))
-    await server.start()
-    print(f"serving on 127.0.0.1:{port} ", flush=True)
-    await server.wait_for_termination()
+    asyncio.run(_serve_on_aio(lookup))
 
 
 def plain_torch(bundle: str) -> None:
     """grpcio's threaded server, calling torch's quantized operator for each table of each request."""
     import torch
 
-    from ragbag.runtime.bundle import open_bundle
+    from ragbag.formats.bundle import open_bundle
 
     torch.set_num_threads(1)
     stored = open_bundle(bundle)
@@ -63,16 +76,46 @@ def plain_torch(bundle: str) -> None:
             values=torch.cat(pooled, dim=1).numpy().tobytes(),
         )
 
-    server = grpc.server(ThreadPoolExecutor(2))
-    codec = pb.LookupRequest.FromString, pb.LookupResponse.SerializeToString
-    port = _listen(server, grpc.unary_unary_rpc_method_handler(lookup, *codec))
-    server.start()
-    print(f"serving on 127.0.0.1:{port} ", flush=True)
-    server.wait_for_termination()
+    _serve_on_threads(lookup, 2, pb.LookupRequest.FromString, pb.LookupResponse.SerializeToString)
+
+
+def onnx_message(case, request: dict[str, np.ndarray]) -> bytes:
+    """The user's ids, the candidates' ids field by field, and the user's dense values."""
+    user = [request[name][:1] for name in case.ids if name in case.user]
+    items = [request[name] for name in case.ids if name not in case.user]
+    return np.concatenate([*user, *items]).tobytes() + request["dense"][0].tobytes()
+
+
+def onnx(form: str, max_rows: str, api: str) -> None:
+    """DeepFM in ONNX Runtime at int8, for one user and any number of candidates."""
+    from scoring_cases import CASES
+    from scoring_onnx import OnnxPeer
+    from scoring_peers import full_tables
+
+    from ragbag.kernels.cpu import default_reduce_range
+
+    case = CASES["DeepFM"].capped(int(max_rows))
+    peer = OnnxPeer(case, full_tables(case), form, default_reduce_range())
+    user = [name for name in case.ids if name in case.user]
+    items = [name for name in case.ids if name not in case.user]
+
+    def score(data, context):
+        end = len(data) - 4 * case.dense
+        ids = np.frombuffer(data, np.int64, end // 8)
+        candidates = ids[len(user) :].reshape(len(items), -1)
+        rows = candidates.shape[1]
+        request = dict(zip(user + items, [*ids[: len(user), None].repeat(rows, 1), *candidates], strict=True))
+        request["dense"] = np.frombuffer(data, np.float32, offset=end)[None].repeat(rows, 0)
+        return peer.call(request)().tobytes()
+
+    async def score_on_the_loop(data, context):
+        return score(data, context)
+
+    if api == "aio":
+        asyncio.run(_serve_on_aio(score_on_the_loop))
+    else:
+        _serve_on_threads(score, 1)
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "empty":
-        asyncio.run(empty(sys.argv[2]))
-    else:
-        plain_torch(sys.argv[2])
+    {"empty": empty, "torch": plain_torch, "onnx": onnx}[sys.argv[1]](*sys.argv[2:])

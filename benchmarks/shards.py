@@ -1,4 +1,4 @@
-"""What sharding adds to latency, and each shard's memory. `shards.py plan` prints the plan for MLPerf.
+"""The plan for MLPerf's tables, and what sharding costs: `python benchmarks/shards.py [plan] [cost]`.
 
 Every contender is a real `ragbag serve`, each sharded one with a local Ray of its own. They take turns under
 one client, which has one request in flight on a stream. Linux only.
@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 from bag_shapes import SHAPES, Shape, model_over
-from harness import cpu_name, interleave, print_markdown
+from harness import cpu_name, interleave, print_markdown, run_benchmark
 from served import serve
 
 import ragbag
 from ragbag.cli.output import print_table
 from ragbag.cluster.report import PLAN_HEADER, PLAN_NUMBERS, plan_report, plan_rows
-from ragbag.runtime.loading import LoadOptions
+from ragbag.loading.options import LoadOptions
 
 COUNTS = (1, 2, 4)
 SHAPE = Shape(rows=(250_000,) * 8 + (6_000_000,), dim=64, bag_sizes=(), batch=0)
@@ -55,7 +55,7 @@ def latencies(
     return [f"{alone * 1e3:.2f}", *(f"{s * 1e3:.2f} (+{(s - alone) * 1e3:.2f})" for s in sharded)]
 
 
-def main() -> None:
+def print_cost() -> None:
     options = LoadOptions()
     with ExitStack() as stack:
         model = model_over(SHAPE.tables("int8"), 1)
@@ -96,5 +96,13 @@ def print_plan() -> None:
     )
 
 
+def main() -> None:
+    parts = {"plan": print_plan, "cost": print_cost}
+    if not set(sys.argv[1:]) <= parts.keys():
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or parts:
+        parts[name]()
+
+
 if __name__ == "__main__":
-    print_plan() if sys.argv[1:] == ["plan"] else main()
+    run_benchmark(main)

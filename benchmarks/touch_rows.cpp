@@ -12,8 +12,10 @@ static uint64_t touch_table(const uint8_t* data, int64_t stride, const int32_t* 
     if (kStraddles) use(row + stride - 1);
   };
   const auto prefetch = [](const uint8_t* byte) { __builtin_prefetch(byte); };
+  const auto prefetch_to_second_level = [](const uint8_t* byte) { __builtin_prefetch(byte, 0, 2); };
   for (int64_t i = 0; i < count; ++i) {
-    if (far && i + far < count) each_line(ids[i + far], prefetch);
+    if (far > 0 && i + far < count) each_line(ids[i + far], prefetch);
+    if (far < 0 && i - far < count) each_line(ids[i - far], prefetch_to_second_level);
     if (near && i + near < count) each_line(ids[i + near], prefetch);
     each_line(ids[i], [&](const uint8_t* byte) { sum += *byte; });
   }
@@ -29,6 +31,7 @@ static auto touch_for(int64_t stride) {
 }
 
 // For the benchmark's rows: at most 512 bytes, which never span more lines than touch_for covers.
+// Rows are requested `far` and `near` ids early. A negative `far` requests into the second-level cache.
 extern "C" uint64_t touch_rows(const uint8_t* const* tables, const int64_t* counts, int64_t table_count,
                                int64_t stride, const int32_t* ids, int64_t far, int64_t near) {
   const auto touch = touch_for(stride);

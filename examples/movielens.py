@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -21,17 +21,21 @@ HELD_OUT = 5  # the last events of each user, which no training sees
 
 @dataclass(frozen=True)
 class MovieLens:
-    """Films and users are numbered from 0."""
+    """Films and users are numbered from 0, as rows of a table. `movie_ids` and `user_ids` name the rows."""
 
     titles: list[str]
     genres: list[list[int]]
     histories: list[np.ndarray]
     ratings: list[np.ndarray]
+    movie_ids: np.ndarray
+    user_ids: np.ndarray
 
     def without_last(self, count: int = HELD_OUT) -> "MovieLens":
-        return MovieLens(
-            self.titles, self.genres, [h[:-count] for h in self.histories], [r[:-count] for r in self.ratings]
-        )
+        histories, ratings = [h[:-count] for h in self.histories], [r[:-count] for r in self.ratings]
+        return replace(self, histories=histories, ratings=ratings)
+
+    def title(self, movie_id: int) -> str:
+        return self.titles[np.searchsorted(self.movie_ids, movie_id)]
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ def load() -> MovieLens:
         genres=[[genre_ids[name] for name in row] for row in genres],
         histories=[rows["film"].to_numpy(np.int64, copy=True) for rows in users],
         ratings=[rows["rating"].to_numpy(np.float32, copy=True) for rows in users],
+        movie_ids=films["movieId"].to_numpy(np.int64),
+        user_ids=np.unique(frame["userId"]),
     )
 
 
@@ -80,14 +86,28 @@ def held_out_cases(data: MovieLens) -> Cases:
     )
 
 
+def most_rated(training: MovieLens) -> np.ndarray:
+    """All films, the most rated first."""
+    counts = np.bincount(np.concatenate(training.histories), minlength=len(training.titles))
+    return np.argsort(-counts, kind="stable")
+
+
 def most_popular(training: MovieLens, cases: Cases, k: int = 10) -> np.ndarray:
     """The baseline: for each case, the most rated films that the user has not rated yet."""
-    counts = np.bincount(np.concatenate(training.histories), minlength=len(training.titles))
-    ranked = np.argsort(-counts, kind="stable")
+    ranked = most_rated(training)
     heads = (ranked[: len(seen) + k] for seen in cases.histories)
     return np.stack(
         [head[~np.isin(head, seen)][:k] for head, seen in zip(heads, cases.histories, strict=True)]
     )
+
+
+def auc(scores: np.ndarray, liked: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
+    """The area under the ROC curve, or one for each row of `weights`. Equal scores count half."""
+    order = np.argsort(scores)
+    starts = np.unique(scores[order], return_index=True)[1]
+    likes = np.add.reduceat((weights * liked)[..., order], starts, axis=-1)
+    others = np.add.reduceat((weights * ~liked)[..., order], starts, axis=-1)
+    return (likes * (others.cumsum(-1) - others / 2)).sum(-1) / (likes.sum(-1) * others.sum(-1))
 
 
 def trained_once(path: Path, train: Callable[[MovieLens], torch.nn.Module]) -> Path:

@@ -1,8 +1,7 @@
 """A next-item recommender in plain PyTorch. It knows nothing of ragbag.
 
 A user's query is the last state of an LSTM over their recent films, plus the mean of those films in a second
-table. Films are ranked by their dot product with it. There is no dense layer, so a server that offers
-lookup, encode and top_k can do all the work.
+table. Films are ranked by their dot product with it.
 """
 
 from pathlib import Path
@@ -36,8 +35,13 @@ class NextItem(nn.Module):
         for table in (self.item, self.taste):
             nn.init.normal_(table.weight, std=0.05)
 
-    def forward(self, histories: list[np.ndarray]) -> torch.Tensor:
-        """One query vector a history."""
+    def forward(self, history: torch.Tensor) -> torch.Tensor:
+        """One query vector a row of films."""
+        _, (h, _) = self.rnn(self.item(history))
+        return h[-1] + self.taste(history)
+
+    def queries(self, histories: list[np.ndarray]) -> torch.Tensor:
+        """`forward` for histories of unequal lengths. torch cannot export packed sequences."""
         windows = [torch.from_numpy(window) for window in recent(histories)]
         lengths = torch.tensor([len(window) for window in windows])
         steps = self.item(pad_sequence(windows, batch_first=True))
@@ -53,7 +57,7 @@ def recent(histories: list[np.ndarray]) -> list[np.ndarray]:
 def recommend(model: NextItem, histories: list[np.ndarray], k: int = 10) -> np.ndarray:
     """Each user's best k films among those that they have not rated."""
     films = model.item(torch.arange(model.item.num_embeddings))
-    scores = model(histories) @ films.T
+    scores = model.queries(histories) @ films.T
     for row, seen in zip(scores, histories, strict=True):
         row[seen] = -torch.inf
     return scores.topk(k).indices.numpy()

@@ -11,7 +11,7 @@ cd "$(dirname "$0")/.."
 
 mode=${1:-}
 shift || true
-[ $# -gt 0 ] || set -- -q tests/kernels tests/quant
+[ $# -gt 0 ] || set -- -q -n 2 --dist worksteal tests/kernels tests/quant tests/graph/native
 python=$(command -v "${PYTHON:-python}")
 work=$PWD/build/$mode
 options=(-DCMAKE_BUILD_TYPE=Release -DRAGBAG_WERROR=ON)
@@ -33,7 +33,7 @@ fetch_arm_python() {
   version=$(readlink "$root/usr/bin/python3")
   "$python" -m pip install -q --target "$root/site" --only-binary :all: --python-version "${version#python}" \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    numpy pytest hypothesis xxhash safetensors typer nanobind
+    numpy pytest pytest-xdist hypothesis xxhash safetensors typer nanobind
   cat >"$root/python" <<WRAPPER
 #!/bin/sh
 export PYTHONHOME="$root/usr" PYTHONPATH="\${PYTHONPATH:+\$PYTHONPATH:}$root/site"

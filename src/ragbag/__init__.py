@@ -1,9 +1,8 @@
-"""Quantized embedding-bag and LSTM inference for recommenders on CPUs."""
+"""Quantized inference for recommenders on CPUs: ids in, scores out."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from ragbag.core.description import Feature
 from ragbag.core.errors import (
     CheckpointError,
     DeadlineExceeded,
@@ -13,13 +12,14 @@ from ragbag.core.errors import (
     RagbagError,
     Unavailable,
 )
-from ragbag.core.ragged import KeyedRagged, Ragged
-from ragbag.core.results import LookupResult, State, TopK
 
 if TYPE_CHECKING:
+    from ragbag.accuracy.compare import check
     from ragbag.client import AsyncClient, Client
-    from ragbag.runtime.accuracy import check
-    from ragbag.runtime.loading import load
+    from ragbag.core.description import Feature
+    from ragbag.core.ragged import KeyedRagged, Ragged
+    from ragbag.core.results import LookupResult, Scores, State, TopK
+    from ragbag.loading.options import load
     from ragbag.runtime.model import Model
 
 __version__ = "0.1.0"
@@ -38,6 +38,7 @@ __all__ = [
     "Overloaded",
     "RagbagError",
     "Ragged",
+    "Scores",
     "State",
     "TopK",
     "Unavailable",
@@ -45,13 +46,21 @@ __all__ = [
     "load",
 ]
 
-# Resolved on first use, so that importing the package loads neither torch nor grpc.
+# Resolved on first use, so that importing the package loads neither torch nor grpc. Nor numpy:
+# until `ragbag serve` has imported the package, it cannot protect itself from SIGHUP.
 _LAZY_NAMES = {
     "AsyncClient": "ragbag.client",
     "Client": "ragbag.client",
+    "Feature": "ragbag.core.description",
+    "KeyedRagged": "ragbag.core.ragged",
+    "LookupResult": "ragbag.core.results",
     "Model": "ragbag.runtime.model",
-    "check": "ragbag.runtime.accuracy",
-    "load": "ragbag.runtime.loading",
+    "Ragged": "ragbag.core.ragged",
+    "Scores": "ragbag.core.results",
+    "State": "ragbag.core.results",
+    "TopK": "ragbag.core.results",
+    "check": "ragbag.accuracy.compare",
+    "load": "ragbag.loading.options",
 }
 _LAZY_MODULES = ("kernels", "torch")
 
@@ -66,4 +75,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY_MODULES, "__version__"})
+    from ragbag.core.extras import has_torch
+
+    # help() and the like fetch every name that is listed.
+    return sorted({*__all__, *_LAZY_MODULES, "__version__"} - (set() if has_torch() else {"torch"}))

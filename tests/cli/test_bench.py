@@ -9,7 +9,7 @@ import pytest
 
 pytest.importorskip("grpc")
 
-from support.lstms import lstm_arrays, uniform
+from support.lstms import gru_arrays, lstm_arrays, named, uniform
 
 import ragbag
 from ragbag.client.load import Load, run_load
@@ -35,7 +35,7 @@ class Slow:
 @pytest.fixture(scope="module")
 def model():
     arrays = {"item.weight": uniform(1, (50, 8)), "user.weight": uniform(2, (3, 4))}
-    return ragbag.load(arrays | {f"rnn.{key}": array for key, array in lstm_arrays(8, 6).items()})
+    return ragbag.load(arrays | named("rnn", lstm_arrays(8, 6)) | named("gru", gru_arrays(4, 3)))
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,7 @@ def command(*arguments):
         (Workload(features=["us*"], length=0), 'lookup of "user", batch 1, 0 ids a bag'),
         (Workload(lstm="rnn"), 'encode with "rnn", batch 1, 8 vectors a sequence'),
         (Workload(lstm="rnn", features=["item"]), 'encode with "rnn", batch 1, 8 ids of "item" a sequence'),
+        (Workload(lstm="gru", features=["user"]), 'encode with "gru", batch 1, 8 ids of "user" a sequence'),
         (Workload(top_k=5, features=["item"], batch=2), 'top 5 of "item", batch 2'),
     ],
 )

@@ -34,6 +34,7 @@ def test_the_command_prints_tables_and_exits_1_past_the_limit(source):
     command = [sys.executable, "-m", "ragbag", "check", source, "--dtype", "int4", "--max-error", "0.02"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (1, "")
+    assert "errors exceed the limit of 0.02" in done.stdout  # a state dict has no outputs to count
     for text in ("lowest cosine", "top-10 overlap", "Pooled bags", "(in use)", "sum was assumed", "FAILED"):
         assert text in done.stdout
 
@@ -60,6 +61,13 @@ def test_a_server_that_holds_another_model_fails_without_a_limit(server, tmp_pat
     assert "300 of 300 rows" in outcome.stdout
 
 
+@pytest.mark.parametrize(("flag", "message"), [("--model", "no model"), ("--revision", "pinned to revision")])
+def test_a_check_can_name_the_servers_model_and_revision(source, server, flag, message):
+    outcome = run_command("check", source, "--server", server.address, flag, "other")
+    assert outcome.status == 2
+    assert f'{message} "other"' in outcome.stderr
+
+
 def test_a_variable_that_is_meant_for_the_server_is_no_conflict(source, server, monkeypatch):
     monkeypatch.setenv("RAGBAG_DTYPE", "int4")
     assert report(source, "--server", server.address)["tables"]["item"]["dtype"] == "int8"
@@ -72,6 +80,31 @@ def test_requests_and_html_are_files(source, tmp_path):
     assert "<svg" in page.read_text(encoding="utf-8")
     requests.write_text('{"item": [3]}\n{"item": [300]}\n')
     assert_refused(run_command("check", source, "--requests", requests), "line 2")
+
+
+def test_fields_of_the_requests_can_be_ignored(source, tmp_path):
+    requests = tmp_path / "requests.jsonl"
+    requests.write_text('{"item": [3, 1, 4], "ts": "2031-01-05", "label": 0.5}')
+    assert_refused(run_command("check", source, "--requests", requests), "--ignore-fields")
+    found = report(source, "--requests", requests, "--ignore-fields", "ts, label")
+    assert found["features"]["item"]["bags"] == 1
+    assert_refused(run_command("check", source, "--ignore-fields", "ts"), "means nothing without requests")
+
+
+@pytest.mark.parametrize(
+    ("flags", "assumed"),
+    [
+        ([], ["item", "user"]),
+        (["--pooling", "mean", "--padding-id", "item=0"], ["user"]),
+        (["--pooling", "user=mean", "--padding-id", "0"], ["item"]),
+        (["--pooling", "sum", "--padding-id", "none"], []),
+    ],
+)
+def test_a_pass_says_that_assumptions_went_unchecked(source, flags, assumed):
+    assert report(source, *flags)["assumed"] == assumed
+    text = run_command("check", source, "--max-error", 0.1, *flags).stdout
+    assert text.splitlines()[-1].startswith("Passed")
+    assert ("went unchecked" in text.splitlines()[-1]) == ("A graph settles them" in text) == bool(assumed)
 
 
 def test_names_cannot_drive_the_terminal(tmp_path):

@@ -21,7 +21,24 @@ def bundle(tmp_path):
 
 def formats(path):
     model = ragbag.load(path)
-    return {name: info.dtype for name, info in (model.tables | model.lstms).items()}
+    return {name: info.dtype for name, info in (model.tables | model.rnns).items()}
+
+
+def test_a_gru_is_inspected_converted_under_a_budget_and_checked(source, bundle):
+    torch.manual_seed(0)
+    torch.save(small_state() | torch.nn.ModuleDict({"gru": torch.nn.GRU(24, 9, 2)}).state_dict(), source)
+    lines = [line.split() for line in run_command("inspect", source).stdout.splitlines()]
+    assert lines[[line[:1] for line in lines].index(["GRU"]) + 1][:5] == ["gru", "24", "9", "2", "1"]
+    for budget, dtype in ((1e-5, "fp32"), (0.05, "int8")):
+        assert "GRU 24 to 9" in run_command("convert", source, "-o", bundle, "--max-error", budget).stdout
+        assert formats(bundle)["gru"] == dtype
+    described = json.loads(run_command("inspect", bundle, "--json").stdout)
+    assert (list(described["lstms"]), described["grus"]["gru"]["stored_dtype"]) == (["rnn"], "int8")
+    checked = run_command("check", source, "--bundle", bundle, "--max-error", 0.05, "--json")
+    assert (checked.status, json.loads(checked.stdout)["grus"]["gru"]["fed_by"]) == (0, "user")
+    failed = run_command("check", source, "--bundle", bundle, "--max-error", 1e-4)
+    assert failed.status == 1
+    assert "gru int8 user (samples)" in " ".join(failed.stdout.split())
 
 
 def test_the_bundle_is_the_model_that_load_gives(source, bundle):

@@ -1,8 +1,12 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+from support.in_process import run_command
+
+from ragbag.cli.app import COMMANDS
 
 COMMAND = [sys.executable, "-m", "ragbag"]
 
@@ -30,3 +34,16 @@ def test_bench_refuses_a_length_for_queries():
     arguments = ["bench", "localhost:1", "--top-k", "3", "--length", "9"]
     result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
     assert (result.returncode, "no --length" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("command", [(), *zip(COMMANDS)], ids=str)
+def test_help_shows_no_placeholder_after_a_switch(command):
+    outcome = run_command(*command, "--help")
+    assert (outcome.status, "Show this message" in outcome.stdout) == (0, True)
+    assert not re.search("<bool|BOOL", outcome.stdout)
+
+
+@pytest.mark.parametrize("arguments", [["convert", "model.pt"], ["check"], ["serve"], ["score"]], ids=str)
+def test_a_missing_argument_is_named(arguments):
+    outcome = run_command(*arguments)
+    assert (outcome.status, "Missing" in outcome.stderr) == (2, True)

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import ragbag
 from ragbag import Feature, InvalidRequest
 from ragbag.cli.options import Source, progress_bar, with_load_options
-from ragbag.runtime.loading import LoadOptions
+from ragbag.loading.options import LoadOptions
 
 
 def parse(line, **environment):
@@ -28,6 +28,7 @@ def parse(line, **environment):
 CASES = [
     ("dtype", "int4", "int4"),
     ("dtype", "fp16,item*=int4", {"*": "fp16", "item*": "int4"}),
+    ("dense", "int8,top.0=fp32", {"*": "int8", "top.0": "fp32"}),
     ("tables", "user,item", ["user", "item"]),
     (
         "features",
@@ -38,6 +39,9 @@ CASES = [
     ("pooling", "a=b=mean", {"a=b": "mean"}),
     ("padding_id", "0", 0),
     ("padding_id", "none", {"*": None}),
+    ("keys", "item=a.json,user=day=3/b.csv,out=none", {"item": "a.json", "user": "day=3/b.csv", "out": None}),
+    ("keys", "items.txt", "items.txt"),
+    ("unknown_id", "0,item=none", {"*": 0, "item": None}),
     ("root", "ema", "ema"),
     ("layout", "item=int8:16,rnn=bidirectional", {"item": "int8:16", "rnn": "bidirectional"}),
     ("threads", "3", 3),
@@ -65,7 +69,8 @@ def test_switches_have_three_states():
 def test_every_option_of_load_has_a_flag():
     options = set(inspect.signature(ragbag.load).parameters) - {"source"}
     assert options == {field.name for field in dataclasses.fields(LoadOptions)}
-    assert options == {name for name, _, _ in CASES} | {"mmap", "reduce_range"}
+    # A command has no live module to export.
+    assert options - {"example", "method"} == {name for name, _, _ in CASES} | {"mmap", "reduce_range"}
 
 
 @pytest.mark.parametrize(
@@ -74,6 +79,10 @@ def test_every_option_of_load_has_a_flag():
         "--dtype int2",
         "--dtype int8 --dtype int4",
         "--padding-id first",
+        "--unknown-id first",
+        "--keys item=",
+        "--keys item=a --keys item=b",
+        "--keys a --keys item=b",
         "--features item",
         "--features a=x,a=y",
         "--dtype ,",

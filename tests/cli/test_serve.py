@@ -54,7 +54,7 @@ def test_every_flag_reads_a_variable(server):
     with server.client(model=ODD_NAME) as client, pytest.raises(ragbag.InvalidRequest, match="limit is 100"):
         client.lookup({"user": [[1] * 101]})
     for name, parameter in inspect.signature(serve).parameters.items():
-        assert name == "source" or parameter.annotation.__metadata__[0].envvar == f"RAGBAG_{name.upper()}"
+        assert name == "sources" or parameter.annotation.__metadata__[0].envvar == f"RAGBAG_{name.upper()}"
 
 
 def test_metrics_are_summed_over_workers(server):

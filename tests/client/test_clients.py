@@ -1,17 +1,20 @@
 """Both clients, on both transports, against a real server process."""
 
 import asyncio
+import dataclasses
 import gc
 import socket
 import subprocess
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from support.bags import T
+from support.clients import Blocking
 from support.served import assert_same_result, lookup_of, requests, served_model
 from support.server import PATIENCE, ServerProcess, wait_until
 
@@ -27,30 +30,6 @@ def server(tmp_path_factory):
     with ServerProcess(path, "--max-message-size", "1MiB") as process:
         yield process
     assert "Traceback" not in process.output
-
-
-class Blocking:
-    """An AsyncClient behind Client's methods, so that one test covers both."""
-
-    def __init__(self, address, **options):
-        self._runner = asyncio.Runner()
-        self._client = ragbag.AsyncClient(address, **options)
-
-    def __getattr__(self, name):
-        return lambda *args, **kwargs: self._runner.run(getattr(self._client, name)(*args, **kwargs))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-        self._runner.close()
-
-
-@pytest.fixture(scope="module", params=["sync-unary", "sync-stream", "async-unary", "async-stream"])
-def connect(request):
-    kind = Blocking if "async" in request.param else ragbag.Client
-    return lambda address, **options: kind(address, stream="stream" in request.param, **options)
 
 
 @pytest.fixture(scope="module")
@@ -274,6 +253,7 @@ def test_across_a_fork_a_client_answers_or_refuses_and_never_hangs(server, strea
         {"timeout": "1"},
         {"connections": 0},
         {"retries": -1},
+        {"revision": 7},
         {"max_message_size": 2**31},
         {"tls_ca": "no-such-file.pem"},
         {"tls_cert": "without-a-key.pem"},
@@ -282,3 +262,17 @@ def test_across_a_fork_a_client_answers_or_refuses_and_never_hangs(server, strea
 def test_a_bad_option_is_refused_at_once(options):
     with pytest.raises(InvalidRequest):
         ragbag.Client(**{"address": "127.0.0.1:1", **options})
+
+
+def test_a_state_of_another_revision_brings_a_warning_at_the_callers_line(client):
+    state = served_model().encode("rnn", [[3, 1]], table="item")
+    stale = dataclasses.replace(state, revision="older")
+    for model in served_model(), client:
+        with pytest.warns(
+            UserWarning, match=f'of revision "older", but revision "{state.revision}"'
+        ) as caught:
+            warned = model.encode("rnn", [[4]], table="item", initial=stale)
+        assert isinstance(model, Blocking) or caught[0].filename == __file__
+        with warnings.catch_warnings(action="error"):
+            for initial in state, (state.h, state.c), dataclasses.replace(state, revision=""):
+                assert_same_result(model.encode("rnn", [[4]], table="item", initial=initial), warned)

@@ -14,10 +14,12 @@ from support.shards import Shards, T, save
 import ragbag
 from ragbag import InvalidRequest, Unavailable
 from ragbag.cluster import links
+from ragbag.cluster.exchange import Exchange
 from ragbag.cluster.links import ShardLink
 from ragbag.cluster.serving import front_settings
 from ragbag.cluster.tls import link_options
 from ragbag.core.requests import lookup_request
+from ragbag.runtime.callers import Company
 from ragbag.server.server import Server
 from ragbag.server.settings import Settings
 
@@ -30,7 +32,8 @@ def path(tmp_path):
 
 
 def ask(link):
-    return link.send([lookup_request(BOTH, None, "error")]).outcomes()[0]
+    for ended in Exchange([link], {0: {0: lookup_request(BOTH, None, "error")}}, {0: Company()}):
+        return ended[0] if isinstance(ended[0], Exception) else ended[0][0]
 
 
 def test_only_requests_that_need_a_dead_shard_fail_and_they_fail_whole(path):
@@ -75,8 +78,8 @@ def test_a_request_in_flight_moves_when_its_replica_is_taken_away(path):
 def test_a_busy_shard_is_not_taken_for_dead(path, monkeypatch):
     monkeypatch.setattr(links, "PATIENCE", 0.01)
     with Shards(path, 1) as shards, ThreadPoolExecutor() as pool:
-        probes, probe = [], links._Replica.probe
-        monkeypatch.setattr(links._Replica, "probe", lambda self, _: probes.append(self) or probe(self, 60))
+        probes, probe = [], links.Replica.probe
+        monkeypatch.setattr(links.Replica, "probe", lambda self, _: probes.append(self) or probe(self, 60))
         shards.engines[0, 0].gate.clear()
         answer = pool.submit(shards.router.lookup, BOTH)
         try:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ragbag import Feature, InvalidRequest
 from ragbag.cluster.planner import Piece, plan_shards
-from ragbag.runtime.blocks import table_info
+from ragbag.formats.blocks import table_info
 
 
 def plan(shapes, shards, *, ties=None, features=None):

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 pytest.importorskip("grpc")
 
-from support.lstms import lstm_arrays, uniform
+from support.lstms import assert_same_bits, gru_arrays, lstm_arrays, named, uniform
 from support.shards import Shards, T, save
 
 import ragbag
 from ragbag import Feature, KeyedRagged, Ragged
 from ragbag.cluster.report import plan_report
 from ragbag.core.requests import encode_request, lookup_request, top_k_request
-from ragbag.runtime.loading import LoadOptions
+from ragbag.loading.options import LoadOptions
 from ragbag.server.server import Server
 from ragbag.server.settings import Settings
 
@@ -32,6 +32,7 @@ def path(request, tmp_path_factory):
     arrays |= {"genre.weight": uniform(3, (5, 8))}
     for name, shape in (("rnn", {"layers": 2, "projection": 3}), ("both", {"bidirectional": True})):
         arrays |= {f"{name}.{key}": array for key, array in lstm_arrays(8, 6, **shape).items()}
+    arrays |= named("gru", gru_arrays(8, 5, layers=2))
     features = {
         "seen": Feature("item", pooling="mean", padding_id=0),
         "clicked": Feature("tied", pooling="max", padding_id=50),
@@ -74,6 +75,7 @@ def test_a_mean_over_a_split_table_is_not_a_sum_of_means(tmp_path):
 
 def test_the_router_describes_the_whole_model(router, model):
     assert router.describe() == model.describe()
+    assert router.describe().placement == "shards"
 
 
 def test_shards_hold_what_inspect_shows_and_tied_tables_once(shards, path):
@@ -124,17 +126,18 @@ def test_lookups_match_one_process(router, model, data, batch, skip):
 @settings(max_examples=120)
 @given(data=st.data(), table=st.sampled_from(["item", "seen", "clicked", "genre", "liked", None]))
 def test_encodes_have_the_same_bits(router, model, data, table):
-    sequences = data.draw(st.lists(ids_of(ROWS.get(table, 5)), max_size=3))
+    skip = data.draw(st.booleans())
+    sequences = data.draw(st.lists(ids_of(ROWS.get(table, 5), 30 * skip), max_size=3))
     if table is None:
         sequences = [uniform(len(ids), (len(ids), 8)) for ids in sequences]
-    lstm = data.draw(st.sampled_from(["rnn", "both"]))
-    options = {"table": table, "return_sequences": data.draw(st.booleans())}
-    if lstm == "rnn" and data.draw(st.booleans()):
-        options["initial"] = model.encode(lstm, sequences, table=table)
-    got, wanted = router.encode(lstm, sequences, **options), model.encode(lstm, sequences, **options)
+    name = data.draw(st.sampled_from(["rnn", "both", "gru"]))
+    options = {"table": table, "out_of_range": "skip" if skip else "error"}
+    if name != "both" and data.draw(st.booleans()):
+        options["initial"] = model.encode(name, sequences, **options)
+    options["return_sequences"] = data.draw(st.booleans())
+    got, wanted = router.encode(name, sequences, **options), model.encode(name, sequences, **options)
     assert (got.revision, got.reduce_range) == (wanted.revision, wanted.reduce_range)
-    for part in ("h", "c", "output")[: 2 + options["return_sequences"]]:
-        same_bits(getattr(got, part), getattr(wanted, part))
+    assert_same_bits(got, wanted)
 
 
 @settings(max_examples=120)
@@ -163,6 +166,7 @@ BAD_CALLS = [
     lambda m: m.lookup(KeyedRagged(["item", "item"], [1, 2], lengths=[1, 1])),
     lambda m: m.encode("rnn", [[90]], table="item"),
     lambda m: m.encode("rnn", [[1]], table="user"),
+    lambda m: m.encode("gru", [[1]], table="item", initial=(np.zeros((2, 1, 5)),) * 2),
     lambda m: m.encode("rnn", np.full((1, 1, 8), np.inf)),
     lambda m: m.top_k("item", np.ones(3)),
     lambda m: m.top_k("item", np.ones(8), exclude=[[90]]),
@@ -207,7 +211,10 @@ def test_a_client_sees_no_difference_even_when_its_request_is_sliced(router):
     ):
         assert client.describe() == router.describe()
         same_bits(client.lookup(bags).matrix, router.lookup(bags).matrix)
-        same_bits(*(side.encode("rnn", bags["seen"][:2], table="item").h for side in (client, router)))
+        for name in ("rnn", "gru"):
+            assert_same_bits(
+                *(side.encode(name, bags["seen"][:2], table="item") for side in (client, router))
+            )
 
 
 @pytest.mark.parametrize("reduce_range", [False, True])

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -17,10 +18,12 @@ import pytest
 
 pytest.importorskip("grpc")
 
+from support.certificates import make_certificate
 from support.in_process import assert_refused, run_command
 from support.ray_cluster import RayCluster, descendants, parents, replicas_of
 from support.server import ServerProcess, wait_until
 from support.shards import T, save
+from support.web import call, http_port_of
 
 import ragbag
 from ragbag.cluster import session
@@ -94,6 +97,17 @@ def wait_for_more(outcomes):
 
 
 @needs_ray
+def test_keys_stay_with_the_router_and_are_reloaded_with_their_tables(cluster, path):
+    save(path, {"T": T}, dtype="fp32", keys={"T": list("abcd")})
+    with serve(cluster, path) as server, server.client() as client:
+        assert client.lookup({"T": [["a", "d"]]})["T"].tolist() == [[5, 50]]
+        assert client.top_k("T", [1, 1], k=2, exclude=["c"]).ids.tolist() == ["d", "b"]
+        save(path, {"T": T}, dtype="fp32", keys={"T": list("dcba")})
+        server.reload()
+        assert client.top_k("T", [1, 1], k=2, exclude=["c"]).ids.tolist() == ["a", "b"]
+
+
+@needs_ray
 def test_without_a_replica_a_killed_shard_is_unavailable_until_it_is_back(cluster, path):
     right = (ragbag.load(path).revision, 5, 50)
     with serve(cluster, path) as server, server.client(retries=0) as client:
@@ -113,6 +127,29 @@ def test_without_a_replica_a_killed_shard_is_unavailable_until_it_is_back(cluste
         shards = pids_of(server)
         assert server.stop() == 0
     wait_until_gone(shards)
+
+
+@needs_ray
+def test_a_renewed_certificate_reaches_the_shards_and_fails_no_request(cluster, path, tmp_path):
+    ca = make_certificate(tmp_path, "ca")
+    old, new, own = (make_certificate(tmp_path, name, ca) for name in ("old", "new", "client"))
+    context = ssl.create_default_context(cafile=ca[0])
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.load_cert_chain(*own)
+    flags = "--http-port", 0, "--tls-cert", old[0], "--tls-key", old[1], "--tls-client-ca", ca[0]
+    with serve(cluster, path, *flags) as server:
+        port = http_port_of(server)
+
+        def links_renewed():
+            answer = call(port, "/v1/models/T/lookup", {"features": BOTH}, context=context)
+            assert answer.json.get("outputs") == {"T": [[5, 50]]}, answer.body
+            return server.output.count("uses the new certificate")
+
+        assert links_renewed() == 0
+        for file, successor in zip(old, new, strict=True):
+            successor.replace(file)
+        wait_until(lambda: links_renewed() == 2)
+        assert links_renewed() == 2
 
 
 @needs_ray
@@ -176,7 +213,7 @@ def test_stopping_while_ray_starts_leaves_nothing_behind(path, scratch):
 
 
 @needs_ray
-def test_a_local_ray_stays_on_loopback_and_ends_with_a_killed_command(path, tmp_path, scratch):
+def test_a_local_ray_stays_on_loopback_and_leaves_nothing_of_a_killed_command(tmp_path, scratch):
     """Runs in a network namespace of its own, where a stray connection is seen but goes nowhere."""
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     traced = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-o", trace := tmp_path / "trace"]
@@ -187,7 +224,9 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_a_killed_command(path, tmp_
     ):
         pytest.skip("needs unshare, ip and strace, and the right to use them")
     command = [*isolated, *traced, sys.executable, "-m", "ragbag", "serve"]
-    with ServerProcess(path, "--shards", 1, command=command, env={"TMPDIR": scratch}) as server:
+    np.save(checkpoint := tmp_path / "T.npy", T)
+    with ServerProcess(checkpoint, "--shards", 1, command=command, env={"TMPDIR": scratch}) as server:
+        assert any("model.ragbag" in files for _, _, files in os.walk(scratch))
         family = descendants(server.pid)
         os.kill(int(server.wait_for(r"INFO \[(\d+)\]")[1]), signal.SIGKILL)
         wait_until_gone(family)

@@ -17,6 +17,7 @@ BAGS = {"rows": 1000, "dim": 64, "ids": 100, "bags": 10}
         ("ragged_gather_reduce", BAGS, 3 * 6400, 100 * (72 + 8) + 10 * (256 + 8)),
         ("ragged_gather_reduce", BAGS | {"weighted": True}, 4 * 6400, 100 * (72 + 12) + 10 * (256 + 8)),
         ("lstm", {"input_size": 8, "hidden_size": 4, "steps": 5}, 5 * (2 * 192 + 400), 192 + 4 * 5 * 12 + 32),
+        ("gru", {"input_size": 8, "hidden_size": 4, "steps": 5}, 5 * (2 * 144 + 240), 144 + 4 * 5 * 12 + 16),
         ("top_k", {"rows": 10, "dim": 8, "queries": 3, "dtype": "fp32"}, 480, 320 + 96),
     ],
 )
@@ -54,7 +55,7 @@ def test_overrides_are_read_from_text():
     assert overrides == {"lstm": {"flops": 1e6, "bytes_accessed": -1}}
 
 
-@pytest.mark.parametrize("text", ["lstm.flops", "lstm=3", "gru.flops=1", "lstm.flops=-2", "lstm.flops=nan"])
+@pytest.mark.parametrize("text", ["lstm.flops", "lstm=3", "rnn.flops=1", "lstm.flops=-2", "lstm.flops=nan"])
 def test_bad_overrides_are_refused(text):
     with pytest.raises(InvalidRequest):
         parse_cost_overrides([text])

@@ -12,8 +12,8 @@ pytest.importorskip("tritonclient.grpc")
 
 import grpc
 import tritonclient.grpc as triton
-from support.lstms import lstm_arrays, uniform
-from tritonclient.grpc import service_pb2
+from support.lstms import gru_arrays, lstm_arrays, named, uniform
+from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import ragbag
@@ -21,9 +21,9 @@ from ragbag.core.errors import RagbagError
 from ragbag.server.open_inference.inference import decode_inference
 from ragbag.server.server import Server
 from ragbag.server.settings import Settings
-from ragbag.wire.framing import parse
 from ragbag.wire.generated import open_inference_pb2
 from ragbag.wire.limits import Limits
+from ragbag.wire.parsing import parse
 
 ITEM = {"item.ids": [3, 1, 4, 5], "item.lengths": [3, 0, 1]}
 BAGS = [[3, 1, 4], [], [5]]
@@ -101,9 +101,12 @@ def test_messages_have_the_names_numbers_and_types_of_tritons():
         return own.union(*map(fields, message.nested_types))
 
     ours = open_inference_pb2.DESCRIPTOR
-    assert len(ours.message_types_by_name) == 14
+    assert len(ours.message_types_by_name) == 20
     for name, message in ours.message_types_by_name.items():
-        assert fields(message) == fields(service_pb2.DESCRIPTOR.message_types_by_name[name])
+        tritons = fields(service_pb2.DESCRIPTOR.pool.FindMessageTypeByName(message.full_name))
+        is_abridged = name in ("ModelConfig", "ModelInput", "ModelOutput")
+        assert fields(message) < tritons if is_abridged else fields(message) == tritons
+    assert open_inference_pb2.DataType.items() == model_config_pb2.DataType.items()
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -137,7 +140,7 @@ def test_metadata_lists_every_input_and_output(client):
     metadata = client.get_model_metadata("films")
     assert (metadata.name, list(metadata.versions)) == ("films", ["1"])
     inputs = {tensor.name: (tensor.datatype, list(tensor.shape)) for tensor in metadata.inputs}
-    assert len(inputs) == 3 * 3 + 5
+    assert len(inputs) == 3 * 9 + 5
     assert inputs["user.emb.ids"] == ("INT64", [-1])
     assert inputs["seen.weights"] == ("FP32", [-1])
     assert inputs["rnn.initial_h"] == ("FP32", [2, -1, 5])
@@ -148,6 +151,11 @@ def test_metadata_lists_every_input_and_output(client):
         "rnn.h": [2, -1, 5],
         "rnn.c": [2, -1, 6],
         "rnn.output": [-1, 5],
+        **{
+            f"{name}.{part}": [-1]
+            for name in ("item", "user.emb", "seen")
+            for part in ("ids", "scores", "lengths")
+        },
     }
 
 
@@ -226,6 +234,25 @@ def test_an_lstm_continues_over_vectors_from_an_earlier_state(client, model):
     same(result.as_numpy("rnn.c"), wanted.c)
 
 
+def test_a_gru_has_no_c_and_continues_from_h_without_the_steps_that_it_skips():
+    model = ragbag.load({"item.weight": uniform(1, (50, 8))} | named("gru", gru_arrays(8, 4)))
+    h = model.encode("gru", BAGS, table="item").h
+    inputs = {"gru.ids": [3, 1, 4, 50, 5], "gru.lengths": [3, 1, 1], "gru.initial_h": h}
+    with (
+        Server(Settings(name="films", port=0), model._engine) as server,
+        triton.InferenceServerClient(server.address) as client,
+    ):
+        described = client.get_model_metadata("films")
+        result = infer(client, inputs, parameters={"table": "item", "out_of_range": "skip"})
+        with pytest.raises(InferenceServerException, match='"gru" takes no initial_c'):
+            infer(client, inputs | {"gru.initial_c": h}, parameters={"table": "item"})
+    assert {t.name for t in (*described.inputs, *described.outputs) if t.name.startswith("gru.")} == {
+        f"gru.{part}" for part in ("ids", "lengths", "vectors", "initial_h", "h", "output")
+    }
+    assert [output.name for output in result.get_response().outputs] == ["gru.h"]
+    same(result.as_numpy("gru.h"), model.encode("gru", BAGS, table="item", initial=h).h)
+
+
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
@@ -238,7 +265,7 @@ def test_an_lstm_continues_over_vectors_from_an_earlier_state(client, model):
         (ITEM | {"item.vectors": [1.0]}, {}, '"item" takes no vectors'),
         (ITEM | {"item.ids": [3, 1, 4, 50]}, {}, "INVALID_ARGUMENT.*id 50 at position 3"),
         (ITEM | {"item.ids": [3.0, 1, 4, 5]}, {}, 'feature "item": ids must be integers'),
-        (ITEM | {"item.ids": [True] * 4}, {}, 'its datatype is "BOOL"'),
+        (ITEM | {"item.ids": [True] * 4}, {}, "ids must be integers, not bool"),
         (ITEM | {"item.ids": np.full(4, 2**63, np.uint64)}, {}, "signed 64-bit"),
         (ITEM | {"item.lengths": [3]}, {}, "add up to 3, but there are 4"),
         (ITEM | {"item.weights": [1, 1, 1, np.nan]}, {}, "not a finite"),

@@ -6,85 +6,39 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from safetensors.numpy import save
+from support.processes import (
+    checkpoint_of,
+    first_checkpoint,
+    is_running,
+    needs_proc,
+    read,
+    served_value,
+    under_load,
+    with_one_worker_and_two,
+    workers_of,
+)
+from support.served import served_model
 from support.server import PATIENCE, ServerProcess, wait_until
 
 import ragbag
-from ragbag.runtime.parts import RunOptions
+from ragbag.loading.placement import Placement
+from ragbag.runtime.options import RunOptions
 from ragbag.server import shared_model
-from ragbag.server.watch import Watch, fingerprint
-
-with_one_worker_and_two = pytest.mark.parametrize("workers", [1, 2])
-needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 HELD = [sys.executable, "-m", "support.held", "serve"]
 MIB = 1 << 20
 
 
-def checkpoint_of(value, rows=64):
-    return save({name: np.full((rows, 64), value, np.float32) for name in ("a.weight", "b.weight")})
-
-
 @pytest.fixture
 def path(tmp_path):
-    (tmp_path / "model.safetensors").write_bytes(checkpoint_of(1))
-    return tmp_path / "model.safetensors"
-
-
-def served_value(client):
-    """The one value that fills a reply from both tables."""
-    (value,) = np.unique(client.lookup({"a": [0, 63], "b": [63, 0]}).matrix)
-    return value
-
-
-@contextmanager
-def under_load(server, retries=0):
-    """Yields the values that unary and stream callers see. Any error or mixed reply fails the test."""
-    seen, done = [], threading.Event()
-
-    def call(stream):
-        with server.client(stream=stream, retries=retries) as client:
-            while not done.wait(0.002):
-                seen.append((stream, served_value(client)))
-
-    with ThreadPoolExecutor(2) as threads:
-        callers = [threads.submit(call, stream) for stream in (False, True)]
-
-        def wait_for(value):
-            start = len(seen)
-            wanted = {(False, value), (True, value)}
-            wait_until(lambda: wanted <= set(seen[start:]) or any(c.done() and c.result() for c in callers))
-
-        try:
-            yield wait_for
-        finally:
-            done.set()
-        for caller in callers:
-            caller.result()
-
-
-def workers_of(server):
-    tasks = Path(f"/proc/{server.pid}/task").iterdir()
-    return {int(pid) for task in tasks for pid in read(task / "children").split()}
-
-
-def read(path):
-    with suppress(OSError):
-        return Path(path).read_text()
-    return ""
-
-
-def is_running(pid):
-    return read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("", "Z")
+    return first_checkpoint(tmp_path)
 
 
 @with_one_worker_and_two
@@ -127,28 +81,6 @@ def test_watch_follows_a_bundle_that_is_copied_over_the_mapped_one(tmp_path, wor
             copy.write(content[5000:])
         wait_for(2)
         assert server.output.count("reload failed") == 1
-
-
-def test_a_change_is_news_once_it_has_settled(tmp_path):
-    (tmp_path / "v1").mkdir()
-    (tmp_path / "current").symlink_to("v1")
-    watch = Watch(tmp_path / "current")
-    for content in ("half", "and the rest"):
-        (tmp_path / "v1/shard").write_text(content)
-        assert not watch.has_news()
-    assert watch.has_news()
-    watch.note_attempt()
-    assert not watch.has_news()
-
-
-def test_the_shards_beside_an_index_are_watched_too(tmp_path):
-    index = tmp_path / "model.safetensors.index.json"
-    index.write_text("{}")
-    before = fingerprint(index)
-    (tmp_path / "server.log").write_text("no part of the model")
-    assert fingerprint(index) == before
-    (tmp_path / "model-00001-of-00001.safetensors").write_text("new")
-    assert fingerprint(index) != before
 
 
 @needs_proc
@@ -197,7 +129,7 @@ def test_a_client_spreads_over_workers_and_a_dead_one_is_replaced(path):
 @pytest.mark.parametrize(("asked", "workers", "threads"), [(None, 2, 2), (None, 8, 1), (3, 2, 3)])
 def test_workers_divide_the_available_cores(monkeypatch, asked, workers, threads):
     monkeypatch.setattr(shared_model, "available_threads", lambda: 4)
-    recipe = shared_model.Recipe(RunOptions(threads=asked), in_memory=True)
+    recipe = shared_model.Recipe(RunOptions(threads=asked), Placement.SHARED_MEMORY)
     assert recipe.for_each_of(workers).options.threads == threads
 
 
@@ -261,12 +193,35 @@ def test_a_drain_gives_up_at_its_timeout(path):
         wait_until(lambda: server.metric("ragbag_queued_requests") == 1)
         assert server.stop() == 0
         assert isinstance(asked.exception(), ragbag.Unavailable)
+    assert "unanswered requests are dropped: 1" in server.output
+    assert "Traceback" not in server.output
+    assert "a kernel ran while Python exited" not in server.output
+
+
+EARLY_SIGHUPS = """
+import os, runpy, signal, sys
+
+def hang_up_on_import(event, arguments):
+    if event == "import" and arguments[0] in ("typer", "numpy", "grpc"):
+        print("SIGHUP on importing", arguments[0], flush=True)
+        os.kill(os.getpid(), signal.SIGHUP)
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+sys.addaudithook(hang_up_on_import)
+runpy.run_module("ragbag", run_name="__main__")
+"""
+
+
+def test_sighup_before_the_first_load_is_ignored(path):
+    with ServerProcess(path, command=[sys.executable, "-c", EARLY_SIGHUPS, "serve"]) as server:
+        assert set(re.findall(r"SIGHUP on importing (\w+)", server.output)) == {"typer", "numpy", "grpc"}
+        assert server.reload().startswith("reloaded")
 
 
 SLOW_LOAD = """
 import pathlib, sys, time
 from ragbag.cli.main import main
-from ragbag.runtime.loading import LoadOptions
+from ragbag.loading.options import LoadOptions
 
 def load_slowly(options, source, load=LoadOptions.load, **rest):
     model = load(options, source, **rest)
@@ -299,3 +254,53 @@ def test_a_file_that_changes_while_it_is_read_is_not_served(path):
         server.wait_for("reload failed.*changed while it was read")
         with server.client() as client:
             assert served_value(client) == 1
+
+
+def test_no_request_and_no_reload_waits_for_a_calibration(path):
+    with (
+        ServerProcess(path, "--workers", 2, "--log-level", "debug") as server,
+        server.client() as client,
+    ):
+        calibrations = server.output.count("calibrating")
+        assert server.output.count("calibrating the cost of searching int8") == 2
+        client.top_k("a", np.ones(64))
+        served_model().save(path.with_name("next"))
+        path.with_name("next").replace(path)
+        assert server.reload().startswith("reloaded")
+        for name, table in client.tables.items():
+            client.top_k(name, np.ones(table.dim))
+        for layer in client.rnns:
+            client.encode(layer, [[1, 2]], table="item")
+        assert server.output.count("calibrating") == calibrations
+
+
+SHORT_OF_MEMORY = """
+import pathlib, sys
+from ragbag.cli.main import main
+from ragbag.loading import memory
+
+memory.available_memory = lambda: 0 if pathlib.Path(sys.argv[2]).with_name("short").exists() else 1 << 30
+main()
+"""
+
+
+def test_a_reload_that_moves_the_tables_says_where_they_are(path):
+    command = [sys.executable, "-c", SHORT_OF_MEMORY, "serve"]
+    with ServerProcess(path, "--workers", 2, "--metrics-port", 0, command=command) as server:
+
+        def placement():
+            samples = [sample for sample in server.samples() if sample.name == "ragbag_tables_placement"]
+            with server.client() as client:
+                described = client.describe().placement
+            assert [sample.labels["place"] for sample in samples if sample.value] == [described]
+            return described
+
+        assert placement() == "memory"
+        path.with_name("short").touch()
+        server.reload()
+        assert re.search("WARNING .* on disk, since they did not fit", server.output)
+        assert placement() == "disk"
+        path.with_name("short").unlink()
+        server.reload()
+        assert "in memory again" in server.output
+        assert placement() == "memory"

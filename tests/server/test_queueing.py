@@ -1,17 +1,17 @@
 """Batching, deadlines, limits and streams over real gRPC. The kernel is held, so the queue is known."""
 
 import asyncio
+import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.bags import model_of
-from support.held import HeldEngine
+from support.rig import Rig, call_of
 from support.served import lookup_of, served_model
 from support.server import PATIENCE, wait_until
 
@@ -25,57 +25,18 @@ from ragbag.wire.framing import field_head
 from ragbag.wire.generated import ragbag_pb2 as pb
 from ragbag.wire.limits import Limits
 from ragbag.wire.methods import SERVICE
-from ragbag.wire.outbox import frame_item
-from ragbag.wire.requests import encode_request
+from ragbag.wire.requests import serialize_request
 
-on_both_transports = pytest.mark.parametrize("stream", [False, True], ids=["unary", "stream"])
-
-
-class Rig(ExitStack):
-    def start(self, model=None, **settings):
-        self.engine = HeldEngine(model or served_model())
-        self.server = self.enter_context(Server(Settings(port=0, **settings), self.engine))
-        self.threads = self.enter_context(ThreadPoolExecutor(16))
-        self.channel = self.enter_context(grpc.insecure_channel(self.server.address))
-        self.callback(self.engine.release)
-        return self.engine
-
-    def client(self, **options):
-        return self.enter_context(ragbag.Client(self.server.address, **options))
-
-    def ask(self, row, **options):
-        """From a caller of its own."""
-        return self.threads.submit(self.client(**options).lookup, {"T": [row]})
-
-    def hold(self):
-        first = self.ask(0)
-        self.engine.wait_until_held()
-        return first
-
-    def wait_for_queue(self, count):
-        wait_until(lambda: self.server.counts[counters.QUEUED] == count, f"{count} requests in the queue")
-
-    def ended_as(self, status):
-        return self.server.counts[counters.REQUESTS["lookup"][status]]
-
-    def raw_stream(self, *messages):
-        call = self.channel.stream_stream(
-            f"/{SERVICE}/Stream", response_deserializer=pb.StreamResponse.FromString
-        )
-        return call(iter(messages), timeout=PATIENCE)
+unary_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["unary", "stream"])
 
 
-@pytest.fixture
-def rig():
-    with Rig() as stack:
+@pytest.fixture(params=["queue", "aio"])
+def rig(request):
+    with Rig(request.param) as stack:
         yield stack
 
 
-def call_of(call_id, payload):
-    return frame_item(call_id, 4, len(payload)) + payload
-
-
-@on_both_transports
+@unary_and_streamed
 def test_three_callers_behind_a_held_request_share_one_execution(rig, stream):
     engine = rig.start()
     asked = [rig.hold(), *(rig.ask(row, stream=stream) for row in (1, 2, 3))]
@@ -98,7 +59,7 @@ def test_only_work_cheaper_than_the_hand_off_runs_on_the_event_loop(rig):
     assert engine.sizes == [1, 2, 3]
 
 
-@on_both_transports
+@unary_and_streamed
 def test_requests_that_expire_in_the_queue_never_run(rig, stream):
     engine = rig.start()
     client = rig.client(stream=stream, timeout=0.02)
@@ -115,7 +76,7 @@ def test_requests_that_expire_in_the_queue_never_run(rig, stream):
     assert rig.ended_as("DEADLINE_EXCEEDED") >= 10
 
 
-@on_both_transports
+@unary_and_streamed
 def test_a_cancelled_request_never_runs(rig, stream):
     engine = rig.start()
     rig.hold()
@@ -143,13 +104,13 @@ def test_closing_a_stream_cancels_its_requests(rig):
     rig.wait_for_queue(2)
     client.close()
     assert "is closed" in str(pending.exception())
-    wait_until(lambda: not rig.server._endpoint._streams._open, "the stream to end")
+    wait_until(lambda: len(rig.server._endpoint.traffic.open) == 1, "the stream to end")
     engine.release()
     rig.wait_for_queue(0)
     assert engine.sizes == [1]
 
 
-@on_both_transports
+@unary_and_streamed
 @pytest.mark.parametrize("limit", [{"max_queue": 3}, {"max_queue_size": 3 * 24}], ids=["count", "bytes"])
 def test_a_full_queue_refuses_at_once_and_is_not_retried(rig, limit, stream, caplog):
     engine = rig.start(**limit)
@@ -169,7 +130,7 @@ def test_calls_that_pile_up_before_a_busy_event_loop_are_shed_as_overload(rig):
 
     async def flood():
         async with ragbag.AsyncClient(rig.server.address) as client:
-            calls = [asyncio.create_task(client.lookup({"T": [1]})) for _ in range(100)]
+            calls = [asyncio.create_task(client.lookup({"T": [1]})) for _ in range(250)]
             await asyncio.to_thread(wait_until, lambda: sum(call.done() for call in calls) >= 60)
             engine.release()
             return await asyncio.gather(*calls, return_exceptions=True)
@@ -182,7 +143,7 @@ def test_a_request_larger_than_the_whole_queue_runs_when_that_is_empty(rig):
     assert rig.ask(1).result()["T"][0, 0] == 2
 
 
-@on_both_transports
+@unary_and_streamed
 def test_a_request_past_a_limit_is_refused_before_it_runs(rig, stream):
     engine = rig.start(limits=Limits(max_ids=10, max_steps=5, max_reply_size=1024)).release()
     client = rig.client(stream=stream)
@@ -225,7 +186,7 @@ def test_a_long_error_message_does_not_break_the_call(rig):
 
 def test_on_a_stream_each_error_answers_only_its_own_call(rig):
     rig.start().release()
-    good, bad = (encode_request(lookup_of(row)).payload for row in (1, 9))
+    good, bad = (serialize_request(lookup_of(row)).payload for row in (1, 9))
     empty = pb.StreamRequest(calls=[{"id": 4}]).SerializeToString()
     messages = call_of(1, good) + call_of(2, bad) + call_of(3, b"\xff") + empty, b"", call_of(2**64 - 1, good)
     answers = {answer.id: answer for message in rig.raw_stream(*messages) for answer in message.answers}
@@ -243,14 +204,14 @@ def test_on_a_stream_each_error_answers_only_its_own_call(rig):
 
 def test_an_id_in_use_is_refused(rig):
     rig.start().release()
-    call = call_of(7, encode_request(lookup_of(1)).payload)
+    call = call_of(7, serialize_request(lookup_of(1)).payload)
     answers = [answer for message in rig.raw_stream(call + call) for answer in message.answers]
     assert [answer.WhichOneof("response") for answer in answers] == ["error", "lookup"]
 
 
 def test_an_unreadable_message_ends_a_stream_after_its_earlier_calls(rig):
     rig.start().release()
-    responses = rig.raw_stream(call_of(1, encode_request(lookup_of(1)).payload), field_head(1, 99))
+    responses = rig.raw_stream(call_of(1, serialize_request(lookup_of(1)).payload), field_head(1, 99))
     assert next(responses).answers[0].HasField("lookup")
     with pytest.raises(grpc.RpcError) as failure:
         next(responses)
@@ -259,8 +220,12 @@ def test_an_unreadable_message_ends_a_stream_after_its_earlier_calls(rig):
 
 def test_an_oversized_message_ends_a_stream_with_an_error(rig):
     rig.start(limits=Limits(max_message_size=1024))
-    responses = rig.raw_stream(call_of(1, encode_request(lookup_of(*[1] * 200)).payload))
+    messages = queue.SimpleQueue()
+    responses = rig.channel.stream_stream(f"/{SERVICE}/Stream")(iter(messages.get, None), timeout=PATIENCE)
+    # Read first, as clients do: gRPC may end the stream before the headers have left.
     assert ("ragbag-max-message-bytes", "1024") in responses.initial_metadata()
+    messages.put(call_of(1, serialize_request(lookup_of(*[1] * 200)).payload))
+    messages.put(None)
     with pytest.raises(grpc.RpcError) as failure:
         next(responses)
     assert failure.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -268,7 +233,7 @@ def test_an_oversized_message_ends_a_stream_with_an_error(rig):
 
 def test_a_client_that_reads_no_answers_is_no_longer_read(rig):
     engine = rig.start().release()
-    payload = encode_request(lookup_request({"wide": [[]] * 2048}, None, "error")).payload
+    payload = serialize_request(lookup_request({"wide": [[]] * 2048}, None, "error")).payload
 
     def one_at_a_time():
         for call_id in range(200):  # 1 MiB of reply each
@@ -299,9 +264,9 @@ def test_health_turns_ready_only_once_there_is_a_model():
         assert statuses() == {health_pb2.HealthCheckResponse.SERVING}
 
 
-@on_both_transports
+@unary_and_streamed
 def test_a_client_retries_until_the_server_is_ready(rig, stream):
-    rig.server = rig.enter_context(Server(Settings(port=0)))
+    rig.server = rig.enter_context(Server(Settings(port=0, transport=rig.transport)))
     rig.threads = rig.enter_context(ThreadPoolExecutor(1))
     asked = rig.ask(1, stream=stream, retries=100)
     wait_until(lambda: rig.ended_as("UNAVAILABLE") >= 2, "two attempts")

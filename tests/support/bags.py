@@ -3,9 +3,10 @@
 import numpy as np
 
 from ragbag import Feature
+from ragbag.formats.parts import ModelParts
 from ragbag.quant.tables import quantize_table
 from ragbag.runtime.model import Model
-from ragbag.runtime.parts import ModelParts, RunOptions
+from ragbag.runtime.options import RunOptions
 
 T = np.array([[1, 10], [2, 20], [3, 30], [4, 40]], np.float32)
 

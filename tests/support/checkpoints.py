@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ragbag.runtime.checkpoint import read_checkpoint
+from ragbag.formats.checkpoint import read_checkpoint
 
 T = np.array([[1, 10], [2, 20], [3, 30], [4, 40]], np.float32)
 TABLES = ("user", "item", "history")

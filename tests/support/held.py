@@ -3,6 +3,7 @@
 Run as a program, this is `ragbag serve` with a kernel that is held while the file named in $HOLD exists.
 """
 
+import atexit
 import os
 import threading
 from pathlib import Path
@@ -55,7 +56,15 @@ def _serve():
         wait_until(lambda: not Path(os.environ["HOLD"]).exists())
         return run(engine, jobs)
 
-    LocalEngine.run, serve.HAND_OFF_COST = held_run, 0.0
+    @atexit.register
+    def end_the_kernel_as_python_exits():
+        Path(os.environ["HOLD"]).unlink(missing_ok=True)
+        for thread in threading.enumerate():
+            if thread.name == "ragbag-compute":
+                print("a kernel ran while Python exited", flush=True)
+                thread.join(PATIENCE)
+
+    LocalEngine.run, serve.INLINE_COST = held_run, 0.0
     main()
 
 

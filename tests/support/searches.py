@@ -9,9 +9,11 @@ def _sum_in_kernel_order(products):
     return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]))
 
 
-def all_scores(rows, query, cosine):
+def all_scores(rows, query, cosine, biases=None):
     rows, query = rows.astype(np.float64), query.astype(np.float64)
     scores = _sum_in_kernel_order(rows * query)
+    if biases is not None:
+        scores += biases.reshape(-1)
     if cosine:
         norms = np.sqrt(_sum_in_kernel_order(rows * rows) * np.cumsum(query * query)[-1])
         scores = np.divide(scores, norms, out=np.zeros_like(scores), where=norms > 0)
@@ -19,12 +21,14 @@ def all_scores(rows, query, cosine):
         return scores.astype(np.float32) + np.float32(0)
 
 
-def brute_force(rows, queries, k, *, cosine=False, exclude=None):
-    """Flat ids and scores, and one length a query."""
+def brute_force(rows, queries, k, *, cosine=False, exclude=None, allow=None, biases=None):
+    """Flat ids and scores, and one length a query. `allow` is ids."""
     ids, scores = [], []
     for position, query in enumerate(queries):
-        scored = all_scores(rows, query, cosine)
+        scored = all_scores(rows, query, cosine, biases)
         order = np.argsort(-scored, kind="stable")
+        if allow is not None:
+            order = order[np.isin(order, allow)]
         ids.append(order[~np.isin(order, exclude[position] if exclude else [])][:k])
         scores.append(scored[ids[-1]])
     return np.concatenate(ids), np.concatenate(scores), np.array([len(best) for best in ids])

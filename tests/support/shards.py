@@ -9,8 +9,8 @@ import ragbag
 from ragbag.cluster.router import Router
 from ragbag.cluster.serving import shard_settings
 from ragbag.cluster.tls import admitting_only_the_router, link_options
-from ragbag.runtime.bundle import open_bundle
-from ragbag.runtime.parts import RunOptions
+from ragbag.formats.bundle import open_bundle
+from ragbag.runtime.options import RunOptions
 from ragbag.server.server import Server
 from ragbag.server.settings import Settings
 

@@ -130,6 +130,7 @@ def test_a_subclass_that_only_initializes_is_kept_with_its_attributes():
         (lambda: changed(parametrizations.weight_norm), "parametrized"),
         (lambda: changed(lambda table: table.register_buffer("counts", torch.ones(20))), 'holds "counts"'),
         (lambda: nn.Embedding(20, 8, device="meta"), "device meta"),
+        (lambda: changed(lambda table: table.weight.untyped_storage().resize_(0)), "has been freed"),
         (lambda: nn.Embedding(20, 8, dtype=torch.complex64), "must hold floats"),
         (lambda: torch.jit.script(nn.Embedding(20, 8)), "TorchScript"),
     ],

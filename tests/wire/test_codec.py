@@ -2,20 +2,22 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.served import assert_same_result, lookup_of, lookups, requests, served_model
+from support.served import assert_same_result, damaged, lookup_of, lookups, requests, served_model
 
 import ragbag
 from ragbag import InvalidRequest, NotFound, RagbagError
 from ragbag.core.requests import lookup_request
 from ragbag.wire import errors
-from ragbag.wire.decoding import DECODERS, decode_any_lookup, decode_lookup, decode_stream_message
+from ragbag.wire.arrays import listed_ints, listed_strings
 from ragbag.wire.description import decode_description, encode_description
 from ragbag.wire.framing import varint
 from ragbag.wire.generated import ragbag_pb2 as pb
 from ragbag.wire.limits import Limits
-from ragbag.wire.methods import ENCODE, LOOKUP, METHODS, TOP_K
-from ragbag.wire.requests import encode_request
-from ragbag.wire.responses import RESPONSES, decode_reply, encode_result, response_head
+from ragbag.wire.operators import ENCODE, LOOKUP, METHODS, TOP_K
+from ragbag.wire.operators.lookup import decode_any_lookup, decode_lookup
+from ragbag.wire.requests import serialize_request
+from ragbag.wire.responses import decode_reply, response_head, serialize_result
+from ragbag.wire.stream_request import decode_stream_message
 
 MESSAGES = {LOOKUP: pb.LookupRequest, ENCODE: pb.EncodeRequest, TOP_K: pb.TopKRequest}
 
@@ -31,26 +33,17 @@ def answer(decode, data):
     return type(outcome) if isinstance(outcome, RagbagError) else outcome
 
 
-@st.composite
-def damaged(draw, payload):
-    data = bytearray(payload)
-    for _ in range(draw(st.integers(1, 3))):
-        start = draw(st.integers(0, len(data)))
-        data[start : start + draw(st.sampled_from([0, 1, 1, 1, 4, 10_000]))] = draw(st.binary(max_size=3))
-    return bytes(data)
-
-
 @settings(max_examples=120)
 @given(requests)
 def test_a_request_and_its_result_survive_the_wire(request):
-    wanted, encoded = served_model()._execute(request), encode_request(request, "name", "pinned")
+    wanted, encoded = served_model()._execute(request), serialize_request(request, "name", "pinned")
     rewritten = MESSAGES[encoded.method].FromString(encoded.payload).SerializeToString()
     for payload in (encoded.payload, rewritten):
-        assert DECODERS[encoded.method](payload, Limits())[1:] == ("name", "pinned")
-        result = answer(DECODERS[encoded.method], payload)
+        assert encoded.method.decode_request(payload, Limits())[1:] == ("name", "pinned")
+        result = answer(encoded.method.decode_request, payload)
         head = response_head(result.revision, "isa", served_model().reduce_range, 3, 2)
         reply = decode_reply(
-            RESPONSES[encoded.method].FromString(b"".join(encode_result(result, head))), encoded
+            encoded.method.response_type.FromString(b"".join(serialize_result(result, head))), encoded
         )
         assert_same_result(reply.result, wanted)
         assert reply[1:] == (3, 2)
@@ -59,22 +52,22 @@ def test_a_request_and_its_result_survive_the_wire(request):
 @settings(max_examples=300)
 @given(requests, st.data())
 def test_a_damaged_request_is_answered_or_refused_and_nothing_else(request, data):
-    encoded = encode_request(request)
-    outcome = answer(DECODERS[encoded.method], data.draw(damaged(encoded.payload)))
+    encoded = serialize_request(request)
+    outcome = answer(encoded.method.decode_request, data.draw(damaged(encoded.payload)))
     assert outcome in (InvalidRequest, NotFound) or outcome.revision == served_model().revision
 
 
 @settings(max_examples=200)
 @given(st.sampled_from(METHODS), st.binary(max_size=40))
 def test_random_bytes_are_refused(method, data):
-    assert answer(DECODERS[method], data) in (InvalidRequest, NotFound)
+    assert answer(method.decode_request, data) in (InvalidRequest, NotFound)
 
 
 @settings(max_examples=150)
 @given(lookups(), lookups(), st.data())
 def test_reading_ids_in_place_agrees_with_protobuf(first, second, data):
-    payload = encode_request(first).payload
-    payload = data.draw(damaged(payload) | st.just(payload + encode_request(second).payload))
+    payload = serialize_request(first).payload
+    payload = data.draw(damaged(payload) | st.just(payload + serialize_request(second).payload))
     quick, full = answer(decode_lookup, payload), answer(decode_any_lookup, payload)
     if isinstance(full, type):
         assert quick is full
@@ -86,7 +79,7 @@ def test_large_ids_are_read_without_a_copy_and_wide_ones_do_not_wrap():
     for last in (5, 2**31, -(2**31) - 1):
         ids = np.append(np.arange(10_000), last)
         bags = ragbag.KeyedRagged(["T"], ids, lengths=[len(ids)])
-        payload = encode_request(lookup_request(bags, None, "skip")).payload
+        payload = serialize_request(lookup_request(bags, None, "skip")).payload
         decoded = decode_lookup(payload, Limits())[0].bags.values
         assert decoded.tolist() == ids.tolist()
         assert decoded.itemsize == (4 if last == 5 else 8)
@@ -109,7 +102,7 @@ BAG = {"features": ["T"], "ids": ONE, "lengths": ONE}
         (LOOKUP, BAG | {"out_of_range": -1}, "does not know out_of_range number -1"),
         (LOOKUP, BAG | {"weights": {}}, "weights have shape"),
         (LOOKUP, BAG | {"weights": {"values": [2]}, "unweighted": ["T"]}, "its weights must be 1"),
-        (ENCODE, {"initial_h": ONE}, "Set both, or neither"),
+        (ENCODE, {"initial_c": ONE}, "Set both, or neither"),
         (ENCODE, {"vectors": ONE}, "must have shape"),
         (ENCODE, {"vectors": {"values": [1], "raw": b"abcd"}}, "two forms"),
         (TOP_K, {"queries": {"values": [1], "shape": [2, 2]}}, "but hold 1 values"),
@@ -120,14 +113,14 @@ BAG = {"features": ["T"], "ids": ONE, "lengths": ONE}
 )
 def test_a_contradictory_message_is_refused(method, fields, message):
     with pytest.raises(InvalidRequest, match=message):
-        DECODERS[method](MESSAGES[method](**fields).SerializeToString(), Limits(max_ids=2))
+        method.decode_request(MESSAGES[method](**fields).SerializeToString(), Limits(max_ids=2))
 
 
 @pytest.mark.parametrize(
     ("decode", "start"),
     [
-        *((decode, b"") for decode in DECODERS.values()),
-        (decode_lookup, encode_request(lookup_of(1)).payload),
+        *((method.decode_request, b"") for method in METHODS),
+        (decode_lookup, serialize_request(lookup_of(1)).payload),
         (lambda data, _: decode_stream_message(data), b""),
     ],
 )
@@ -156,3 +149,13 @@ def test_an_error_keeps_its_class_and_message(kind):
 
 def test_an_unknown_reason_is_judged_by_its_code():
     assert type(errors.from_message(pb.Error(code=8, reason="QUOTA_OF_THE_FUTURE"))) is ragbag.Overloaded
+
+
+@pytest.mark.parametrize("count", [0, 1, 1 << 14, (1 << 15) + 1])
+def test_long_lists_are_read_in_pieces_without_losing_a_value(count):
+    numbers = [2**64 - 1 - number for number in range(count)]
+    message = pb.Integers(unsigned_values=numbers, strings=map(str, numbers))
+    assert listed_ints(message.unsigned_values, np.uint64).tolist() == numbers
+    keys = listed_strings(message.strings, "ids")
+    assert keys.forms.tolist() == [20] * count
+    assert keys.text.tobytes().decode() == "".join(map(str, numbers))

@@ -49,3 +49,11 @@ def test_the_stubs_are_no_newer_than_the_oldest_protobuf_allowed():
     for stub in GENERATED.glob("*_pb2.py"):
         generator = stub.read_text().partition("# Protobuf Python Version: ")[2].split()[0]
         assert version(generator) <= version(floor)
+
+
+def test_go_and_java_clients_can_be_generated():
+    for stub in GENERATED.glob("*_pb2.py"):
+        options = import_module(f"ragbag.wire.generated.{stub.stem}").DESCRIPTOR.GetOptions()
+        assert "/" in options.go_package  # protoc-gen-go refuses a bare name
+        assert options.java_package.startswith("ragbag.")
+        assert options.java_multiple_files

@@ -2,14 +2,15 @@
 
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ragbag.cli.connection import Address, Timeout, Tls, TlsCa, TlsCert, TlsKey
+from ragbag.cli.connection import Address, ModelName, Revision, Timeout, Tls, TlsCa, TlsCert, TlsKey
 from ragbag.cli.output import JsonFlag, print_json, print_table, printable
 from ragbag.client import AsyncClient
-from ragbag.client.load import Load, Report, run_load
+from ragbag.client.load import Load, LoadReport, run_load
 from ragbag.client.workloads import Workload
 from ragbag.core.errors import InvalidRequest
 
@@ -34,17 +35,33 @@ def bench(
     ] = None,
     feature: Annotated[
         list[str] | None,
-        _request(metavar="NAME", help="A feature or a glob; may be repeated. Default: all of them."),
+        _request(
+            metavar="NAME",
+            help="Look up a feature or a glob; may be repeated. Default: score, else all.",
+        ),
+    ] = None,
+    shared: Annotated[
+        list[str] | None,
+        _request(metavar="NAME", help="Score with this input or glob shared; may be repeated."),
+    ] = None,
+    requests: Annotated[
+        Path | None,
+        _request(metavar="FILE", help="Score these JSON requests in turn, instead of random ones."),
     ] = None,
     lstm: Annotated[
-        str | None, _request(metavar="NAME", help="Encode with this LSTM: ids of --feature, else vectors.")
+        str | None,
+        _request(metavar="NAME", help="Encode with this LSTM or GRU: ids of --feature, else vectors."),
     ] = None,
     top_k: Annotated[int | None, _request(metavar="K", min=1, help="Search --feature for K rows.")] = None,
-    batch: Annotated[int, _request(metavar="N", min=1, help="Bags, sequences or queries a request.")] = 1,
+    batch: Annotated[
+        int, _request(metavar="N", min=1, help="Rows, bags, sequences or queries a request.")
+    ] = 1,
     length: Annotated[
         int | None, _request(metavar="N", min=0, help="Ids a bag, or steps a sequence. Default: 8.")
     ] = None,
     seed: Annotated[int, _request(metavar="N", min=0, help="Seeds the ids and the send times.")] = 0,
+    model: ModelName = "",
+    revision: Revision = None,
     timeout: Timeout = 10.0,
     tls: Tls = False,
     tls_ca: TlsCa = None,
@@ -57,11 +74,23 @@ def bench(
         raise InvalidRequest("--rate sends whatever is in flight, so it takes no --concurrency. Give one.")
     if top_k is not None and length is not None:
         raise InvalidRequest("--top-k sends queries, which have no --length. Leave it out.")
+    if requests is not None and (shared or batch != Workload.batch or length is not None):
+        raise InvalidRequest("--requests are sent as they are, so leave out --batch, --length and --shared.")
     length = Workload.length if length is None else length
     load = Load(rate=rate, concurrency=concurrency or 8, duration=duration, warmup=warmup, seed=seed)
-    workload = Workload(features=feature or (), lstm=lstm, top_k=top_k, batch=batch, length=length)
+    workload = Workload(
+        features=feature or (),
+        lstm=lstm,
+        top_k=top_k,
+        batch=batch,
+        length=length,
+        shared=shared or (),
+        requests=requests,
+    )
     client = AsyncClient(
         address,
+        model=model,
+        revision=revision,
         timeout=timeout,
         stream=stream,
         connections=connections,
@@ -78,7 +107,7 @@ def bench(
         _print(report, "stream" if stream else "unary")
 
 
-def _print(report: Report, transport: str) -> None:
+def _print(report: LoadReport, transport: str) -> None:
     pace = f"{report.concurrency} in flight" if report.rate is None else f"Poisson at {report.rate:g}/s"
     errors = ", ".join(f"{count:,} {reason}" for reason, count in report.errors.items())
     print(printable(f"request     {report.request}"))

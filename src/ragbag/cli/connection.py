@@ -1,12 +1,37 @@
 """The flags of a command that calls a server."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ragbag.core.errors import InvalidRequest, quoted
+
+
+def _refuse_file(address: str) -> str:
+    """A model's file would otherwise be looked up as the name of a host."""
+    if ":" not in address and "." in address and os.path.isfile(address):
+        raise InvalidRequest(
+            f"{quoted(address)} is a file, but ADDRESS is a server's host:port. Start one with `ragbag "
+            "serve`, and give its address, such as localhost:8001."
+        )
+    return address
+
+
 Address = Annotated[
-    str, typer.Argument(metavar="ADDRESS", help="The server, as host:port.", show_default=False)
+    str,
+    typer.Argument(
+        metavar="ADDRESS", help="The server, as host:port.", show_default=False, callback=_refuse_file
+    ),
+]
+ModelName = Annotated[
+    str,
+    typer.Option("--model", metavar="NAME", show_default=False, help="Which of the server's models to call."),
+]
+Revision = Annotated[
+    str | None,
+    typer.Option("--revision", metavar="REVISION", help="Take answers only from this revision."),
 ]
 Timeout = Annotated[
     float,

@@ -6,19 +6,22 @@ from typing import Annotated, Any
 
 import typer
 
+from ragbag.cli import graph
+from ragbag.cli.components import VIEWS
+from ragbag.cli.keys import describe_keys, print_keys
 from ragbag.cli.options import RUN_FLAGS, Source, with_load_options
 from ragbag.cli.output import JsonFlag, print_json, print_table, printable
 from ragbag.cluster.report import PLAN_HEADER, PLAN_NUMBERS, plan_report, plan_rows
 from ragbag.core.description import DTYPES
 from ragbag.core.errors import listed
 from ragbag.core.sizes import format_size
-from ragbag.runtime.blocks import table_info
-from ragbag.runtime.checkpoint import Checkpoint
-from ragbag.runtime.loading import LoadOptions
-from ragbag.runtime.names import assign
-from ragbag.runtime.planning import Choices, choose_dtypes, choose_features
+from ragbag.formats.blocks import table_info
+from ragbag.formats.checkpoint import Checkpoint
+from ragbag.formats.names import assign
+from ragbag.loading.graphs import skipped_entries, source_graph
+from ragbag.loading.options import LoadOptions
+from ragbag.loading.planning import Choices, choose_dtypes, choose_features, load_warnings, recorded_features
 
-_LSTM_DTYPES = ("fp32", "int8")
 # More skipped entries than this with one reason share a line.
 _LISTED_SKIPS = 5
 
@@ -29,7 +32,7 @@ Shards = Annotated[
 
 @with_load_options(without=(*RUN_FLAGS, "threads"))
 def inspect(source: Source, options: LoadOptions, shards: Shards = None, json: JsonFlag = False) -> None:
-    """List a checkpoint's tables and LSTMs, what is skipped, and what is assumed. Reads no rows."""
+    """List a checkpoint's tables, keys, layers and graph, and what is skipped or assumed. Reads no rows."""
     checkpoint = options.read(source)
     report = {"source": str(source), **_describe(checkpoint, options.choices)}
     if shards:
@@ -37,19 +40,32 @@ def inspect(source: Source, options: LoadOptions, shards: Shards = None, json: J
     if json:
         print_json(report)
         return
+    if report["graph"] and not report["graph"]["fault"]:
+        # A score follows the graph, so an assumed pooling would only mislead.
+        for feature in report["features"].values():
+            if feature["pooling_assumed"]:
+                feature |= {"pooling": "-", "pooling_assumed": False}
     revision = f", revision {report['revision']}" if report["revision"] else ""
     print(printable(f"{source}: {report['form']}{revision}"))
-    for section in (_print_tables, _print_features, _print_lstms, _print_skipped, _print_assumptions):
-        section(report)
+    _print_tables(report)
+    print_keys(report["keys"])
+    _print_features(report)
+    for kind, view in VIEWS.items():
+        view.print_sources(report[kind])
+    graph.print_source(report["graph"])
+    _print_skipped(report)
+    _print_assumptions(report)
+    for warning in report["warnings"]:
+        print(printable(f"Warning: {warning}"))
     if shards:
         print()
         print_table(PLAN_HEADER, plan_rows(report["shards"]), right=PLAN_NUMBERS)
 
 
 def _describe(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
-    table_dtypes, lstm_dtypes = choose_dtypes(checkpoint, choices.dtype)
+    table_dtypes, dtypes = choose_dtypes(checkpoint, choices.dtype)
     features = choose_features(checkpoint, choices)
-    padded = assign(choices.padding_id, features, "padding_id")
+    padded = assign(choices.padding_id, features, "padding_id", recorded_features(checkpoint, choices))
     owners: dict[object, str] = {}
     tables = {}
     for name, table in checkpoint.tables.items():
@@ -63,15 +79,14 @@ def _describe(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
             "dtype": table_dtypes[name],
             "bytes": {dtype: table_info(dtype, table.rows, table.dim).nbytes for dtype in DTYPES},
             "tied_to": None if owner == name else owner,
+            "may_be_dense": table.may_be_dense,
         }
-    lstms = {
-        name: {
-            **{k: v for k, v in dataclasses.asdict(lstm.info(lstm_dtypes[name])).items() if k != "nbytes"},
-            "stored_dtype": lstm.stored_dtype,
-            "stored_bytes": lstm.nbytes,
-            "bytes": {dtype: lstm.info(dtype).nbytes for dtype in _LSTM_DTYPES},
+    components = {
+        kind: {
+            name: view.describe_source(source, dtypes.get(name, "fp32"))
+            for name, source in checkpoint.components.get(kind, {}).items()
         }
-        for name, lstm in checkpoint.lstms.items()
+        for kind, view in VIEWS.items()
     }
     described = {}
     for name, feature in features.items():
@@ -87,9 +102,12 @@ def _describe(checkpoint: Checkpoint, choices: Choices) -> dict[str, Any]:
         "form": checkpoint.form,
         "revision": checkpoint.bundle and checkpoint.bundle.revision,
         "tables": tables,
+        "keys": describe_keys(checkpoint),
         "features": described,
-        "lstms": lstms,
-        "skipped": [dataclasses.asdict(entry) for entry in checkpoint.skipped],
+        **components,
+        "graph": graph.describe_source(source_graph(checkpoint), choices.dense, dtypes, checkpoint.keys),
+        "warnings": load_warnings(checkpoint, choices),
+        "skipped": [dataclasses.asdict(entry) for entry in skipped_entries(checkpoint)],
     }
 
 
@@ -108,7 +126,7 @@ def _print_tables(report: dict[str, Any]) -> None:
         shape = [f"{table['rows']:,}", table["dim"]]
         rows.append(
             [
-                name,
+                name + "?" * table["may_be_dense"],
                 *shape,
                 table["stored_dtype"],
                 *shown,
@@ -135,23 +153,6 @@ def _print_features(report: dict[str, Any]) -> None:
         print_table(["feature", "table", "pooling", "padding"], rows)
 
 
-def _print_lstms(report: dict[str, Any]) -> None:
-    rows = [
-        [
-            *(name, lstm["input_size"], lstm["hidden_size"], lstm["num_layers"], 1 + lstm["bidirectional"]),
-            *(lstm["proj_size"] or "none", lstm["stored_dtype"]),
-            *map(format_size, (lstm["stored_bytes"], *lstm["bytes"].values())),
-            lstm["dtype"],
-        ]
-        for name, lstm in report["lstms"].items()
-    ]
-    if rows:
-        print()
-        shape = ["input", "hidden", "layers", "directions", "projection"]
-        header = ["LSTM", *shape, "stored", "size", *_LSTM_DTYPES, "loads as"]
-        print_table(header, rows, right=[*shape, "size", *_LSTM_DTYPES])
-
-
 def _print_skipped(report: dict[str, Any]) -> None:
     counts = Counter(entry["reason"] for entry in report["skipped"])
     rows, grouped = [], set()
@@ -171,6 +172,11 @@ def _print_skipped(report: dict[str, Any]) -> None:
 
 def _print_assumptions(report: dict[str, Any]) -> None:
     notes = []
+    if dense := [name for name, table in report["tables"].items() if table["may_be_dense"]]:
+        notes.append(
+            f"? Doubtful tables, which may be dense layers without a bias: {listed(dense, 4)}. Name the real "
+            "ones with --tables."
+        )
     for field, assumed, flag in (
         ("pooling", "sum pooling", "--pooling mean, or --pooling NAME=mean"),
         ("padding", "no padding id", "--padding-id 0, or --padding-id NAME=0"),

@@ -1,51 +1,27 @@
-"""The `ragbag` command."""
+"""The `ragbag` command. This module imports little, so that `main` starts within milliseconds."""
 
 import io
 import os
+import signal
 import sys
-from importlib import import_module
-from typing import Annotated
+import warnings
 
-import typer
-
-from ragbag import __version__
 from ragbag.core.errors import RagbagError
-
-# Each is a function of that name in the module of that name.
-COMMANDS = ("serve", "inspect", "convert", "check", "lookup", "bench", "cpu")
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"ragbag {__version__}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Quantize a recommender's embedding tables and LSTMs, serve them, and check them against fp32."""
-
-
-def _run() -> None:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback()(_root)
-    # Importing only the command that was asked for keeps grpc out of the others' start-up.
-    for name in [name for name in COMMANDS if sys.argv[1:2] == [name]] or COMMANDS:
-        app.command(name)(getattr(import_module(f"ragbag.cli.{name}"), name))
-    try:
-        app(prog_name="ragbag")
-    finally:
-        sys.stdout.flush()  # so that a failure to write is ours to report
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["serve"]:
+        # Until the first load begins, there is nothing to reload.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may not fit the terminal's encoding
     try:
-        _run()
+        from ragbag.cli.app import run
+
+        with warnings.catch_warnings():
+            # Python's own form shows a line of our source, which tells a command's user nothing.
+            warnings.showwarning = lambda message, *_: print(f"Warning: {message}", file=sys.stderr)
+            run()
     except KeyboardInterrupt:
         sys.exit(130)
     except (RagbagError, OSError) as error:

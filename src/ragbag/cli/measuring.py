@@ -8,16 +8,27 @@ from typing import Annotated, Any
 
 import typer
 
+from ragbag.accuracy.records import Requests, ignoring
 from ragbag.cli.options import parse_per_name
 from ragbag.core.errors import InvalidRequest, quoted
 
 LstmInputs = Annotated[
     list[str] | None,
     typer.Option(
-        help="What feeds the LSTMs, as FEATURE or LSTM=FEATURE. Default: one whose width fits.",
+        help="What feeds the LSTMs and GRUs, as FEATURE or LAYER=FEATURE. Default: one whose width fits.",
         metavar="FEATURE",
     ),
 ]
+IgnoreFields = Annotated[
+    list[str] | None,
+    typer.Option(help="Fields of the requests that are no inputs, such as ts,label.", metavar="NAMES"),
+]
+
+
+def parse_requests(path: Path | None, ignore_fields: list[str] | None) -> Requests | None:
+    if not ignore_fields:
+        return path
+    return ignoring(path, [name.strip() for text in ignore_fields for name in text.split(",")])
 
 
 def parse_lstm_inputs(texts: list[str] | None) -> object:

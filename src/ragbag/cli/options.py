@@ -6,6 +6,7 @@ def serve(source: Source, options: LoadOptions, port: int = 8001) -> None: ...
 
 import functools
 import inspect
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -18,10 +19,10 @@ from rich.console import Console
 
 from ragbag.core.description import POOLINGS, Feature
 from ragbag.core.errors import InvalidRequest, quoted
+from ragbag.formats.blocks import Progress
+from ragbag.formats.names import EVERY
 from ragbag.kernels.cost import parse_cost_overrides
-from ragbag.runtime.blocks import Progress
-from ragbag.runtime.loading import LoadOptions
-from ragbag.runtime.names import EVERY
+from ragbag.loading.options import LoadOptions
 
 Source = Annotated[
     Path,
@@ -53,8 +54,16 @@ _FLAGS = (
     _flag(
         "dtype",
         list[str],
-        "fp32, fp16, int8 or int4, for all or as GLOB=DTYPE. Default: as it was quantized, else int8.",
+        "fp32, fp16, int8 or int4, for all or as GLOB=DTYPE. Default: as it was quantized, else int8, "
+        "or fp32 at width 1.",
         metavar="DTYPE",
+    ),
+    _flag(
+        "dense",
+        list[str],
+        "fp32 or int8, for all the graph's dense layers or as GLOB=FORMAT. Default: as bundled, else fp32.",
+        "--dense",
+        metavar="FORMAT",
     ),
     _flag(
         "tables", list[str], "The matrices to load as tables, by name or glob.", "--tables", metavar="NAMES"
@@ -79,6 +88,19 @@ _FLAGS = (
         "The id that counts for nothing, for all or as GLOB=ID; or none.",
         metavar="ID",
     ),
+    _flag(
+        "keys",
+        list[str],
+        "A table's keys: JSON, .npy, one a line, or CSV with rows. TABLE=none takes them away.",
+        "--keys",
+        metavar="TABLE=FILE",
+    ),
+    _flag(
+        "unknown_id",
+        list[str],
+        "The row that an unknown key reads, for all or as GLOB=ROW; or none.",
+        metavar="ROW",
+    ),
     _flag("root", str, "The dotted key of the part to load, in a file of several models.", metavar="KEY"),
     _flag(
         "layout",
@@ -96,7 +118,7 @@ _FLAGS = (
     _flag(
         "reduce_range",
         bool,
-        "Give int8 LSTMs 7-bit activations. The default follows the CPU.",
+        "Give int8 layers 7-bit activations. The default follows the CPU.",
         "--reduce-range/--no-reduce-range",
     ),
     _flag("backend", list[str], "native, fbgemm or reference, for all or as lookup=fbgemm.", metavar="NAME"),
@@ -135,10 +157,13 @@ def with_load_options(
 def parse_load_options(**given: Any) -> LoadOptions:
     parsers: dict[str, Callable[[list[str]], Any]] = {
         "dtype": lambda texts: parse_per_name("--dtype", texts),
+        "dense": lambda texts: parse_per_name("--dense", texts),
         "tables": _items,
         "features": _features,
         "pooling": lambda texts: parse_per_name("--pooling", texts),
         "padding_id": lambda texts: parse_per_name("--padding-id", texts, _padding_id),
+        "keys": _keys,
+        "unknown_id": lambda texts: parse_per_name("--unknown-id", texts, _unknown_id),
         "layout": lambda texts: parse_per_name("--layout", texts),
         "backend": _backend,
         "costs": lambda texts: parse_cost_overrides(_items(texts)),
@@ -173,6 +198,35 @@ def _padding_id(text: str) -> int | None:
     if text.lower() != "none" and not re.fullmatch(r"-?[0-9]{1,19}", text):
         raise InvalidRequest(f"--padding-id is {quoted(text)}, but must be an id, or none.")
     return None if text.lower() == "none" else int(text)
+
+
+def _unknown_id(text: str) -> int | None:
+    if text.lower() != "none" and not re.fullmatch(r"-?[0-9]{1,19}", text):
+        raise InvalidRequest(f"--unknown-id is {quoted(text)}, but must be a row's number, or none.")
+    return None if text.lower() == "none" else int(text)
+
+
+def _keys(texts: list[str]) -> Any:
+    """A path may hold commas and equals signs, so a value is cut only where it names no file."""
+    files: dict[str, str | None] = {}
+    for text in texts:
+        is_one = os.path.isfile(text) or os.path.isfile(text.partition("=")[2])
+        for item in [text] if is_one else re.split(r",(?=[^,=/]+=)", text):
+            pattern, _, path = (
+                item.partition("=") if "=" in item and not os.path.isfile(item) else ("", "", item)
+            )
+            if not path:
+                raise InvalidRequest(
+                    f"--keys is {quoted(item)}, but must name a file, as in item=items.json."
+                )
+            value = None if path.lower() == "none" else path
+            if files.setdefault(pattern.strip(), value) != value:
+                raise InvalidRequest(f"--keys gives {quoted(pattern or EVERY)} two files. Keep one.")
+    if "" not in files:
+        return files
+    if len(files) > 1:
+        raise InvalidRequest("one --keys does not name its table. Write each as in item=items.json.")
+    return files[""] or {EVERY: None}
 
 
 def _backend(texts: list[str]) -> Any:

@@ -1,10 +1,12 @@
 """Printing shared by the commands. Users' names are never read as markup or terminal codes."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
+from numpy.typing import NDArray
 from rich.cells import cell_len
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
@@ -12,6 +14,15 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of te
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def json_numbers(values: NDArray[Any]) -> Any:
+    """Nested lists, with each float32's shortest decimals. JSON has no infinity or NaN, so those are text."""
+    if values.dtype.kind != "f":
+        return values.tolist()
+    if values.ndim:
+        return [json_numbers(item) for item in values]
+    return float(str(values)) if math.isfinite(values) else str(values)
 
 
 def printable(text: object) -> str:

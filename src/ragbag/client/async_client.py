@@ -1,23 +1,30 @@
 """The asyncio client."""
 
 import asyncio
-import itertools
 from collections.abc import Awaitable, Callable
-from time import monotonic
 from typing import Any, Self, TypeVar, cast
 
 import grpc
 
 from ragbag.client.async_stream import AsyncStream
-from ragbag.client.base import BaseClient, Connection, seconds_left
+from ragbag.client.base import BaseClient, seconds_left
+from ragbag.client.connection import Connection
 from ragbag.core.description import Description
 from ragbag.core.errors import InvalidRequest, RagbagError
-from ragbag.core.requests import Pooling, Request, encode_request, lookup_request, top_k_request
-from ragbag.core.results import LookupResult, Result, State, TopK
+from ragbag.core.protocol import warn_of_stale_state
+from ragbag.core.requests import (
+    Pooling,
+    Request,
+    encode_request,
+    lookup_request,
+    score_request,
+    top_k_request,
+)
+from ragbag.core.results import LookupResult, Result, Scores, State, TopK
 from ragbag.wire.description import decode_description
 from ragbag.wire.errors import from_rpc_error
 from ragbag.wire.generated import ragbag_pb2 as pb
-from ragbag.wire.requests import Encoded
+from ragbag.wire.requests import SerializedRequest
 from ragbag.wire.responses import Reply, decode_reply
 
 _Value = TypeVar("_Value")
@@ -26,16 +33,24 @@ _Value = TypeVar("_Value")
 class AsyncClient(BaseClient[AsyncStream]):
     """`Client` for asyncio. One client may be shared by any number of tasks on one event loop."""
 
+    _grpc = grpc.aio
+    _closing: frozenset[asyncio.Task[None]] = frozenset()
     _loop: asyncio.AbstractEventLoop | None = None
 
     async def describe(self) -> Description:
-        """The tables, features and LSTMs, with the revision, ISA and `reduce_range` in use."""
-        request = pb.DescribeRequest(model=self._model)
-        message: pb.DescribeResponse = await self._with_retries(
-            lambda connection, deadline: connection.describe(request, timeout=seconds_left(deadline))
-        )
-        self._spread_over(message.execution.workers)
-        return decode_description(message)
+        """As `Model.describe`. What `score` takes and gives is in its `graph`."""
+        request = self._describe_request()
+
+        async def send(connection: Connection[AsyncStream], deadline: float) -> pb.DescribeResponse:
+            message: pb.DescribeResponse = await connection.describe(request, timeout=seconds_left(deadline))
+            connection.workers = message.execution.workers
+            return message
+
+        return decode_description(await self._with_retries(send))
+
+    async def score(self, inputs: Any, *, shared: Any = None, out_of_range: str = "error") -> Scores:
+        """As `Model.score`."""
+        return cast(Scores, await self._execute(score_request(inputs, shared, out_of_range)))
 
     async def lookup(
         self, features: Any, *, pooling: Pooling = None, out_of_range: str = "error"
@@ -51,25 +66,34 @@ class AsyncClient(BaseClient[AsyncStream]):
         table: str | None = None,
         initial: Any = None,
         return_sequences: bool = False,
+        out_of_range: str = "error",
     ) -> State:
         """As `Model.encode`."""
-        return cast(
-            State, await self._execute(encode_request(lstm, sequences, table, initial, return_sequences))
-        )
+        request = encode_request(lstm, sequences, table, initial, return_sequences, out_of_range)
+        state = cast(State, await self._execute(request))
+        warn_of_stale_state(initial, state)
+        return state
 
     async def top_k(
-        self, table: str, queries: Any, *, k: int = 10, metric: str = "dot", exclude: Any = None
+        self,
+        table: str,
+        queries: Any,
+        *,
+        k: int = 10,
+        metric: str = "dot",
+        exclude: Any = None,
+        allow: Any = None,
+        bias: str | None = None,
+        out_of_range: str = "error",
     ) -> TopK:
         """As `Model.top_k`."""
-        return cast(TopK, await self._execute(top_k_request(table, queries, k, metric, exclude)))
+        request = top_k_request(table, queries, k, metric, exclude, allow, bias, out_of_range)
+        return cast(TopK, await self._execute(request))
 
     async def close(self) -> None:
-        async def close_one(connection: Connection[AsyncStream]) -> None:
-            if connection.stream:
-                await connection.stream.close(self._closed_error())
-            await connection.channel.close()
-
-        await asyncio.gather(*map(close_one, self._take_pool()))
+        await asyncio.gather(*map(self._close_connection, self._take_pool()))
+        if closing := [task for task in self._closing if not task.done()]:
+            await asyncio.wait(closing)
 
     async def __aenter__(self) -> Self:
         return self
@@ -78,43 +102,59 @@ class AsyncClient(BaseClient[AsyncStream]):
         await self.close()
 
     async def _execute(self, request: Request) -> Result:
-        return (await self._call(self._encode(request))).result
+        return (await self._call(self._serialize(request))).result
 
-    async def _call(self, request: Encoded) -> Reply:
+    async def _call(self, request: SerializedRequest) -> Reply:
         async def send(connection: Connection[AsyncStream], deadline: float) -> Reply:
-            if not self._streaming:
-                message = await connection.unary[request.method](
-                    request.payload, timeout=seconds_left(deadline)
-                )
-                return decode_reply(message, request)
-            if connection.stream is None or connection.stream.ended:
-                connection.stream = AsyncStream(connection.open_stream, self._address, self._max_message_size)
-            return await connection.stream.call(request, deadline)
+            if self._streaming:
+                reply = await self._stream_of(connection).call(request, deadline)
+            else:
+                unary = connection.unary[request.method]
+                reply = decode_reply(await unary(request.payload, timeout=seconds_left(deadline)), request)
+            connection.workers = reply.workers
+            return reply
 
-        reply = await self._with_retries(send)
-        self._spread_over(reply.workers)
-        return reply
+        return await self._with_retries(send)
 
     async def _with_retries(
         self, send: Callable[[Connection[AsyncStream], float], Awaitable[_Value]]
     ) -> _Value:
         self._stay_on_one_loop()
-        deadline = monotonic() + self._timeout
-        for attempt in itertools.count():
-            connection = self._next_connection()
+        attempts, pool = self._attempts(), self._pool
+        while True:
+            step = attempts.next()
+            if not isinstance(step, Connection):
+                self._close_spent()
+                await asyncio.sleep(step)
+                continue
             try:
-                return await send(connection, deadline)
+                return await send(step, attempts.deadline)
             except grpc.RpcError as error:
-                pause = self._pause_before_retry(from_rpc_error(error, self._address), attempt, deadline)
+                attempts.failed(step, from_rpc_error(error, self._address))
             except RagbagError as error:
-                pause = self._pause_before_retry(error, attempt, deadline)
+                attempts.failed(step, error)
             except asyncio.CancelledError:  # also gRPC's word for a call whose channel was closed
                 task = asyncio.current_task()
                 if not self._closed or (task and task.cancelling()):
                     raise
-                pause = 0
-            await asyncio.sleep(pause)
-        raise AssertionError("the attempts never run out")
+            finally:
+                pool.release(step)
+                self._close_spent()
+
+    def _stream_of(self, connection: Connection[AsyncStream]) -> AsyncStream:
+        if connection.stream is None or connection.stream.ended:
+            connection.stream = AsyncStream(connection.open_stream, self._address, self._max_message_size)
+        return connection.stream
+
+    def _close_spent(self) -> None:
+        if self._pool.spent:
+            started = map(asyncio.create_task, map(self._close_connection, self._pool.take_spent()))
+            self._closing = frozenset([*started, *(task for task in self._closing if not task.done())])
+
+    async def _close_connection(self, connection: Connection[AsyncStream]) -> None:
+        if connection.stream:
+            await connection.stream.close(self._pool.closed_error())
+        await connection.channel.close()
 
     def _stay_on_one_loop(self) -> None:
         loop = asyncio.get_running_loop()
@@ -123,10 +163,3 @@ class AsyncClient(BaseClient[AsyncStream]):
             raise InvalidRequest(
                 "this AsyncClient was first used on another event loop. Make one for each loop."
             )
-
-    def _open_channel(
-        self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]
-    ) -> Any:
-        if credentials is None:
-            return grpc.aio.insecure_channel(self._address, options)
-        return grpc.aio.secure_channel(self._address, credentials, options)

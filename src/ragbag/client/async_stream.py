@@ -12,7 +12,7 @@ import grpc
 from ragbag.client.multiplexer import Multiplexer
 from ragbag.core.errors import RagbagError
 from ragbag.wire.errors import from_stream_error, too_late
-from ragbag.wire.requests import Encoded
+from ragbag.wire.requests import SerializedRequest
 from ragbag.wire.responses import Reply
 
 _Pending = asyncio.Future[Reply | RagbagError]
@@ -33,7 +33,7 @@ class AsyncStream:
     def ended(self) -> bool:
         return self._calls.failure is not None
 
-    async def call(self, request: Encoded, deadline: float) -> Reply:
+    async def call(self, request: SerializedRequest, deadline: float) -> Reply:
         pending: _Pending = self._loop.create_future()
         call_id = self._calls.add(request, deadline, pending)
         self._has_unsent.set()

@@ -16,9 +16,10 @@ from time import monotonic, process_time
 import numpy as np
 
 from ragbag.client.async_client import AsyncClient
+from ragbag.client.key_samples import sample_keys
 from ragbag.client.workloads import Maker, Workload
 from ragbag.core.errors import InvalidRequest, RagbagError
-from ragbag.wire.requests import Encoded
+from ragbag.wire.requests import SerializedRequest
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 # Requests are made beforehand and sent in turn: enough of them that their rows do not stay in cache.
@@ -52,7 +53,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Report:
+class LoadReport:
     """Covers the requests that were due after the warm-up. Latency is that of the answered ones."""
 
     request: str
@@ -72,13 +73,15 @@ class Report:
     notes: list[str]
 
 
-def run_load(client: AsyncClient, workload: Workload, load: Load) -> Report:
+def run_load(client: AsyncClient, workload: Workload, load: Load) -> LoadReport:
     """Measures, and closes the client."""
 
-    async def main() -> Report:
+    async def main() -> LoadReport:
         async with client:
-            make, what = workload.fit(await client.describe())
-            random = np.random.default_rng(load.seed)
+            model, random = await client.describe(), np.random.default_rng(load.seed)
+            make, what = workload.fit(
+                model, await sample_keys(client, model, random) if workload.draws_ids else {}
+            )
             requests = list(_pool(client, make, random))
             await client._call(requests[-1])  # a request that can never succeed is an error, not a result
             return await _Run(client, requests, load).measure(what, random)
@@ -88,10 +91,10 @@ def run_load(client: AsyncClient, workload: Workload, load: Load) -> Report:
         return runner.run(main())
 
 
-def _pool(client: AsyncClient, make: Maker, random: np.random.Generator) -> Iterator[Encoded]:
+def _pool(client: AsyncClient, make: Maker, random: np.random.Generator) -> Iterator[SerializedRequest]:
     nbytes = 0
     for _ in range(_POOL_REQUESTS):
-        yield (request := client._encode(make(random)))
+        yield (request := client._serialize(make(random)))
         nbytes += len(request.payload)
         if nbytes >= _POOL_BYTES:
             return
@@ -105,7 +108,7 @@ def _arrivals(rate: float, start: float, random: np.random.Generator) -> Iterato
 
 
 class _Run:
-    def __init__(self, client: AsyncClient, requests: list[Encoded], load: Load) -> None:
+    def __init__(self, client: AsyncClient, requests: list[SerializedRequest], load: Load) -> None:
         self._client = client
         self._requests = itertools.cycle(requests)
         self._load = load
@@ -118,7 +121,7 @@ class _Run:
         self._arrived = 0
         self._batches = self._behind = 0.0
 
-    async def measure(self, what: str, random: np.random.Generator) -> Report:
+    async def measure(self, what: str, random: np.random.Generator) -> LoadReport:
         load, cpu = self._load, process_time()
         async with asyncio.TaskGroup() as tasks:
             if load.rate is None:
@@ -164,7 +167,7 @@ class _Run:
             self._batches += 1 / max(reply.batched_requests, 1)
         return True
 
-    def _report(self, what: str, cores: float) -> Report:
+    def _report(self, what: str, cores: float) -> LoadReport:
         load, answered = self._load, len(self._latencies)
         latency = None
         if answered:
@@ -177,7 +180,7 @@ class _Run:
                 f"the generator used {cores:.0%} of a core and ended {self._behind:.2f} s behind, so these "
                 "figures may show its limit and not the server's. Run several, each with its own --seed."
             )
-        return Report(
+        return LoadReport(
             request=what,
             rate=load.rate,
             concurrency=load.concurrency if load.rate is None else None,

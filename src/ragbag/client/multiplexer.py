@@ -14,7 +14,7 @@ from ragbag.wire.generated import ragbag_pb2 as pb
 from ragbag.wire.limits import ENVELOPE_SIZE, LARGEST_MESSAGE_SIZE, MAX_CALLS_A_MESSAGE, past_limit
 from ragbag.wire.methods import MAX_MESSAGE_KEY
 from ragbag.wire.outbox import frame_item
-from ragbag.wire.requests import Encoded
+from ragbag.wire.requests import SerializedRequest
 from ragbag.wire.responses import Reply, decode_reply
 
 _Future = TypeVar("_Future")
@@ -26,7 +26,7 @@ class Multiplexer(Generic[_Future]):
         self._reply_limit = number_field(3, max_reply_size)
         self._message_limit = LARGEST_MESSAGE_SIZE
         self._ids = itertools.count(1)
-        self._waiting: dict[int, tuple[Encoded, float, _Future]] = {}
+        self._waiting: dict[int, tuple[SerializedRequest, float, _Future]] = {}
         self._unsent: deque[int] = deque()
         self._cancelled: list[int] = []
         # Why the stream ended, once it has.
@@ -42,7 +42,7 @@ class Multiplexer(Generic[_Future]):
             if key == MAX_MESSAGE_KEY:
                 self._message_limit = int(value)
 
-    def add(self, request: Encoded, deadline: float, future: _Future) -> int:
+    def add(self, request: SerializedRequest, deadline: float, future: _Future) -> int:
         call_id = next(self._ids)
         self._waiting[call_id] = request, deadline, future
         self._unsent.append(call_id)
@@ -90,7 +90,7 @@ class Multiplexer(Generic[_Future]):
         waiting, self._waiting = self._waiting, {}
         return [(future, type(error)(*error.args)) for _, _, future in waiting.values()]
 
-    def _frame(self, call_id: int, request: Encoded, left: float) -> bytes:
+    def _frame(self, call_id: int, request: SerializedRequest, left: float) -> bytes:
         options = self._reply_limit
         if left != math.inf:
             options += number_field(2, max(int(left * 1e6), 1))
@@ -102,7 +102,7 @@ class Multiplexer(Generic[_Future]):
         return too_late(self._address) if left <= 0 else None
 
 
-def _outcome(answer: pb.Answer, request: Encoded) -> Reply | RagbagError:
+def _outcome(answer: pb.Answer, request: SerializedRequest) -> Reply | RagbagError:
     if not answer.HasField(request.method.field):
         return from_message(answer.error)
     try:

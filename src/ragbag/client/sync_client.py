@@ -1,14 +1,16 @@
 """The blocking client."""
 
-import itertools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from time import monotonic, sleep
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import grpc
 
-from ragbag.client.base import BaseClient, Connection, seconds_left, was_forked
+from ragbag.client.base import BaseClient, seconds_left, was_forked
+from ragbag.client.connection import Connection
+from ragbag.client.pool import Pool
 from ragbag.client.sync_stream import PendingReply, SyncStream
 from ragbag.core.description import Description
 from ragbag.core.errors import RagbagError
@@ -18,7 +20,7 @@ from ragbag.core.results import Result
 from ragbag.wire.description import decode_description
 from ragbag.wire.errors import from_rpc_error, too_late
 from ragbag.wire.generated import ragbag_pb2 as pb
-from ragbag.wire.requests import Encoded
+from ragbag.wire.requests import SerializedRequest
 from ragbag.wire.responses import Reply, decode_reply
 
 _Value = TypeVar("_Value")
@@ -27,14 +29,16 @@ _Value = TypeVar("_Value")
 class Client(BaseClient[SyncStream], Recommender):
     """A served model. One client may be shared by any number of threads."""
 
+    _grpc = grpc
+    _finalizer: object = None
+    # Streams open seldom, so all clients can share it.
+    _stream_lock = threading.Lock()
+
     def describe(self) -> Description:
         return decode_description(self._describe())
 
     def close(self) -> None:
-        for connection in self._take_pool():
-            if connection.stream:
-                connection.stream.close(self._closed_error())
-            connection.channel.close()
+        _close(self._take_pool(), self._pool.closed_error())
 
     def __enter__(self) -> Self:
         return self
@@ -43,34 +47,40 @@ class Client(BaseClient[SyncStream], Recommender):
         self.close()
 
     def _describe(self) -> pb.DescribeResponse:
-        request = pb.DescribeRequest(model=self._model)
-        message: pb.DescribeResponse = self._with_retries(
-            lambda connection, deadline: connection.describe(request, timeout=seconds_left(deadline))
-        )
-        self._spread_over(message.execution.workers)
-        return message
+        request = self._describe_request()
+
+        def send(connection: Connection[SyncStream], deadline: float) -> pb.DescribeResponse:
+            message: pb.DescribeResponse = connection.describe(request, timeout=seconds_left(deadline))
+            connection.workers = message.execution.workers
+            return message
+
+        return self._with_retries(send)
 
     def _execute(self, request: Request) -> Result:
-        return self._call(self._encode(request)).result
+        return self._call(self._serialize(request)).result
 
-    def _call(self, request: Encoded) -> Reply:
+    def _call(self, request: SerializedRequest) -> Reply:
         def send(connection: Connection[SyncStream], deadline: float) -> Reply:
             if self._streaming:
-                return self._wait(self._stream_of(connection).submit([request], deadline)[0], deadline)
-            message = connection.unary[request.method](request.payload, timeout=seconds_left(deadline))
-            return decode_reply(message, request)
+                reply = self._wait(self._stream_of(connection).submit([request], [deadline])[0], deadline)
+            else:
+                message = connection.unary[request.method](request.payload, timeout=seconds_left(deadline))
+                reply = decode_reply(message, request)
+            connection.workers = reply.workers
+            return reply
 
-        reply = self._with_retries(send)
-        self._spread_over(reply.workers)
-        return reply
+        return self._with_retries(send)
 
-    def _submit(self, requests: Sequence[Request], *, revision: str = "") -> list[PendingReply]:
+    def _submit(
+        self, requests: Sequence[Request], *, revision: str = "", deadlines: Sequence[float] = ()
+    ) -> list[PendingReply]:
         """Sends the requests together on a stream, without waiting and without retries.
 
         The server enforces the timeout, but one that hangs never answers, so wait with a timeout too.
         """
-        encoded = [self._encode(request, revision) for request in requests]
-        return self._stream_of(self._next_connection()).submit(encoded, monotonic() + self._timeout)
+        serialized = [self._serialize(request, revision) for request in requests]
+        deadlines = deadlines or [monotonic() + self._timeout] * len(requests)
+        return self._stream_of(self._next_connection()).submit(serialized, deadlines)
 
     def _wait(self, pending: PendingReply, deadline: float) -> Reply:
         try:
@@ -82,41 +92,52 @@ class Client(BaseClient[SyncStream], Recommender):
                 pending.cancel()
 
     def _with_retries(self, send: Callable[[Connection[SyncStream], float], _Value]) -> _Value:
-        deadline = monotonic() + self._timeout
-        for attempt in itertools.count():
-            connection = self._next_connection()
+        attempts, pool = self._attempts(), self._pool
+        while True:
+            step = attempts.next()
+            if not isinstance(step, Connection):
+                self._close_spent()
+                sleep(step)
+                continue
             try:
-                return send(connection, deadline)
+                return send(step, attempts.deadline)
             except grpc.RpcError as error:
-                pause = self._pause_before_retry(from_rpc_error(error, self._address), attempt, deadline)
+                attempts.failed(step, from_rpc_error(error, self._address))
             except RagbagError as error:
-                pause = self._pause_before_retry(error, attempt, deadline)
+                attempts.failed(step, error)
             except ValueError:  # gRPC's word for a channel that another thread has just closed
                 if not self._closed:
                     raise
-                pause = 0
-            sleep(pause)
-        raise AssertionError("the attempts never run out")
+            finally:
+                pool.release(step)
+                self._close_spent()
+
+    def _close_spent(self) -> None:
+        if self._pool.spent:
+            _close(self._pool.take_spent(), None)
 
     def _stream_of(self, connection: Connection[SyncStream]) -> SyncStream:
-        with self._lock:
+        stream = connection.stream
+        if stream and not stream.ended:
+            return stream
+        with self._stream_lock:
             if self._closed:
-                raise self._closed_error()
-            if connection.stream is None:
-                # A stream's threads would otherwise outlive a client that nobody closed.
-                weakref.finalize(self, _close_stream, connection)
+                raise self._pool.closed_error()
+            # A stream's threads would otherwise outlive a client that nobody closed.
+            self._finalizer = self._finalizer or weakref.finalize(self, _close_streams, self._pool)
             if connection.stream is None or connection.stream.ended:
                 connection.stream = SyncStream(connection.open_stream, self._address, self._max_message_size)
             return connection.stream
 
-    def _open_channel(
-        self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]
-    ) -> Any:
-        if credentials is None:
-            return grpc.insecure_channel(self._address, options)
-        return grpc.secure_channel(self._address, credentials, options)
+
+def _close(connections: list[Connection[SyncStream]], error: RagbagError | None) -> None:
+    for connection in connections:
+        if connection.stream:
+            connection.stream.close(error)
+        connection.channel.close()
 
 
-def _close_stream(connection: Connection[SyncStream]) -> None:
-    if connection.stream and not was_forked():
-        connection.stream.close(None)
+def _close_streams(pool: Pool[SyncStream]) -> None:
+    for connection in [] if was_forked() else pool.close():
+        if connection.stream:
+            connection.stream.close(None)

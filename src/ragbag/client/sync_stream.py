@@ -10,7 +10,7 @@ import grpc
 from ragbag.client.multiplexer import Multiplexer
 from ragbag.core.errors import RagbagError
 from ragbag.wire.errors import from_stream_error
-from ragbag.wire.requests import Encoded
+from ragbag.wire.requests import SerializedRequest
 from ragbag.wire.responses import Reply
 
 
@@ -38,11 +38,11 @@ class SyncStream:
     def ended(self) -> bool:
         return self._calls.failure is not None
 
-    def submit(self, requests: Sequence[Encoded], deadline: float) -> list[PendingReply]:
+    def submit(self, requests: Sequence[SerializedRequest], deadlines: Sequence[float]) -> list[PendingReply]:
         """Sends the requests in one message, or in several if they pass 1 MiB."""
         replies = [PendingReply() for _ in requests]
         with self._changed:
-            for request, reply in zip(requests, replies, strict=True):
+            for request, deadline, reply in zip(requests, deadlines, replies, strict=True):
                 reply.stream, reply.call_id = self, self._calls.add(request, deadline, reply)
             failed = self._calls.fail(None) if self.ended else []
             self._changed.notify()

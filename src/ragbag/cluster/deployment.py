@@ -15,6 +15,7 @@ from ragbag import __version__
 from ragbag.cluster.actor import ShardActor, Whereabouts
 from ragbag.cluster.links import ShardLink
 from ragbag.cluster.shard import ShardSpec
+from ragbag.cluster.tls import LinkRenewal
 from ragbag.core.errors import RagbagError, Unavailable
 from ragbag.core.sizes import format_size
 from ragbag.server.settings import Settings
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 # Beyond its rows: an interpreter, Ray's worker, and requests.
 _PROCESS_BYTES = 200 << 20
 _PLACEMENT_NOTICE = 5.0
+_RENEWAL_POLL = 2.0
 _RETRY_AFTER_DEATH, _RETRY_AFTER_REFUSAL = 0.2, 2.0
 
 
@@ -113,6 +115,9 @@ class Deployment:
         """Follows one replica through its restarts. A failure before its first start is final."""
         name = f"{link.name}, replica {slot}, of revision {spec.revision}"
         known, complaint, pause = None, "", 0.0
+        renewal = LinkRenewal(
+            self._settings, link, slot, lambda chain: ray.get(actor.renew.remote(self._settings, chain))
+        )
         while not self._stopped.wait(pause):
             try:
                 found = ray.get(actor.start.remote(spec, self._settings, __version__))
@@ -126,7 +131,10 @@ class Deployment:
                     known, complaint = found, ""
                 if not started.done():
                     started.set_result(found)
-                ray.get(actor.watch.remote())
+                ending = actor.watch.remote()
+                while self._settings.tls_cert and not ray.wait([ending], timeout=_RENEWAL_POLL)[0]:
+                    renewal.poll(found.address)
+                ray.get(ending)
             except Exception as error:
                 if not started.done():
                     started.set_exception(_as_refusal(link.name, error))

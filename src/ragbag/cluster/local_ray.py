@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import site
 import subprocess
 import sys
@@ -33,11 +34,15 @@ _READY, _FAILED = "ray is at ", "ray failed: "
 
 
 @contextlib.contextmanager
-def local_ray(processes: int) -> Iterator[str]:
-    """Yields its address. Ray must not be imported yet, since it reads the environment then."""
+def local_ray(processes: int) -> Iterator[tuple[str, Path]]:
+    """Yields its address, and a folder in TMPDIR that goes when Ray does.
+
+    Ray must not be imported yet, since it reads the environment then.
+    """
     # Whoever reaches Ray's ports can run code, so other users of this machine are locked out.
     os.environ.update(LOOPBACK, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    command = [sys.executable, "-P", "-m", __name__, str(processes)]
+    folder = Path(tempfile.gettempdir(), f"ragbag-{secrets.token_hex(8)}")
+    command = [sys.executable, "-P", "-m", __name__, str(processes), str(folder)]
     # In a session of its own, so that Ctrl-C does not stop the shards before the server has drained.
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as owner:
@@ -46,7 +51,7 @@ def local_ray(processes: int) -> Iterator[str]:
             raise Unavailable(
                 f"Ray cannot start: {news.removeprefix(_FAILED).strip() or 'its process ended.'}"
             )
-        yield news.removeprefix(_READY).strip()
+        yield news.removeprefix(_READY).strip(), folder
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:
@@ -89,5 +94,9 @@ def _own_ray(processes: int, scratch: str) -> None:
 
 
 if __name__ == "__main__":
-    with scratch_folder() as folder:
-        _own_ray(int(sys.argv[1]), folder)
+    os.mkdir(sys.argv[2], 0o700)
+    try:
+        with scratch_folder() as scratch:
+            _own_ray(int(sys.argv[1]), scratch)
+    finally:
+        shutil.rmtree(sys.argv[2], ignore_errors=True)

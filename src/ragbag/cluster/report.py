@@ -5,9 +5,9 @@ from typing import Any
 
 from ragbag.cluster.planner import plan_shards
 from ragbag.core.sizes import format_size
-from ragbag.runtime.blocks import table_info
-from ragbag.runtime.checkpoint import Checkpoint
-from ragbag.runtime.planning import Choices, choose_dtypes, choose_features
+from ragbag.formats.blocks import table_info
+from ragbag.formats.checkpoint import Checkpoint
+from ragbag.loading.planning import Choices, choose_dtypes, choose_features
 
 PLAN_HEADER = ("shard", "size", "cost", "table", "rows")
 PLAN_NUMBERS = ("shard", "size", "cost")

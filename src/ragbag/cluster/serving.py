@@ -1,7 +1,7 @@
 """`ragbag serve --shards`: the ordinary server in front of a router, with its shards on Ray.
 
-Each revision gets its own actors and its own router. A reload swaps routers, and the old actors stop once the
-old router has answered its last request.
+Each revision of each model gets its own actors and its own router. A reload swaps routers, and the old
+actors stop once the old router has answered its last request.
 """
 
 import contextlib
@@ -11,11 +11,11 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 from ragbag.cluster import session
 from ragbag.cluster.local_ray import local_ray
@@ -23,12 +23,15 @@ from ragbag.cluster.report import plan_report
 from ragbag.cluster.router import Router
 from ragbag.cluster.tls import link_options
 from ragbag.core.errors import InvalidRequest, quoted
+from ragbag.formats.bundle import Bundle
+from ragbag.formats.checkpoint import Checkpoint
 from ragbag.kernels.cpu import available_threads
-from ragbag.runtime.bundle import Bundle
-from ragbag.runtime.checkpoint import Checkpoint
-from ragbag.runtime.loading import LoadOptions
-from ragbag.server.lifecycle import Interrupted, run_server
+from ragbag.loading.options import LoadOptions
+from ragbag.loading.planning import load_warnings
+from ragbag.server.lifecycle import Interrupted, serve_models
+from ragbag.server.logs import about_model
 from ragbag.server.ports import free_host
+from ragbag.server.reloading import ModelSource
 from ragbag.server.settings import Settings
 from ragbag.wire.limits import LARGEST_MESSAGE_SIZE, Limits
 
@@ -44,8 +47,7 @@ _CLUSTER_PATIENCE, _LOCAL_PATIENCE = 300.0, 20.0
 
 
 def serve_sharded(
-    source: Path,
-    options: LoadOptions,
+    models: Mapping[str, tuple[Path, LoadOptions]],
     settings: Settings,
     *,
     shards: int,
@@ -56,23 +58,31 @@ def serve_sharded(
     """Serves until SIGTERM or SIGINT. Call it on the main thread."""
     if settings.workers > 1:
         raise InvalidRequest("--shards runs one router, so it takes no --workers. Leave that out.")
-    if options.mmap:
+    if any(options.mmap for _, options in models.values()):
         raise InvalidRequest("shards hold their rows in memory, so --shards takes no --mmap. Leave that out.")
     if not 1 <= replicas <= _MAX_REPLICAS:
         raise InvalidRequest(f"--replicas is {replicas}, but must be from 1 to {_MAX_REPLICAS}.")
     session.require_ray()
-    launcher = _Launcher(source, options, settings, shards, replicas, is_local=ray_address is None)
+    launchers = {}
+    for name, (source, options) in models.items():
+        with about_model(name if settings.names else None):
+            own = replace(settings, name=name)
+            launchers[name] = _Launcher(source, options, own, shards, replicas, is_local=ray_address is None)
     if ray_address is not None and ray_address != "auto":
         session.check_reachable(ray_address)
     free_host(settings)
-    signal.signal(signal.SIGHUP, lambda *_: None)  # nothing is loaded yet, so there is nothing to reload
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.ExitStack() as stack:
+        scratch = None
         if ray_address is None:
-            ray_address = stack.enter_context(local_ray(min(shards * replicas, available_threads())))
+            ray_address, scratch = stack.enter_context(local_ray(min(shards * replicas, available_threads())))
         # Ray comes first, because it installs signal handlers that the server's must replace.
-        with session.joined(ray_address), launcher:
-            run_server(launcher.load, front_settings(settings), source=source, watch=watch)
+        stack.enter_context(session.joined(ray_address))
+        sources = {}
+        for name, (source, options) in models.items():
+            stack.enter_context(launchers[name])
+            sources[name] = ModelSource(source, partial(launchers[name].load, scratch), options.key_files)
+        serve_models(sources, front_settings(settings), watch=watch)
 
 
 def front_settings(settings: Settings) -> Settings:
@@ -94,7 +104,9 @@ def shard_settings(front: Settings) -> Settings:
         ),
         max_queue=front.max_queue,
         max_queue_size=front.max_queue_size + LARGEST_MESSAGE_SIZE,
+        max_wait=0.0,
         max_batch_cost=front.max_batch_cost,
+        transport=front.transport,
         tls_cert=cert,
         tls_key=key,
         tls_client_ca=front.tls_client_ca and cert,
@@ -137,7 +149,8 @@ class _Launcher:
             log.warning("Ray does not answer. Any shard that still runs ends with this process.")
             raise Interrupted
 
-    def load(self) -> Router:
+    def load(self, scratch: Path | None) -> Router:
+        """A source that needs converting goes into `scratch`, which is removed even after a kill."""
         from ragbag.cluster.deployment import Deployment
 
         self._live.add(revision := contextlib.ExitStack())
@@ -145,9 +158,7 @@ class _Launcher:
             run = self._options.run_options
             if self._is_local and run.threads is None:
                 run = replace(run, threads=max(available_threads() // (self._shards * self._replicas), 1))
-            router = Router(
-                self._bundle(revision.enter_context), self._shards, run, link_options(self._settings)
-            )
+            router = Router(self._bundle(revision, scratch), self._shards, run, link_options(self._settings))
             deployment = Deployment(router.specs, router.links, shard_settings(self._settings))
             revision.callback(deployment.stop)
             deployment.start(self._replicas, _LOCAL_PATIENCE if self._is_local else _CLUSTER_PATIENCE)
@@ -169,7 +180,8 @@ class _Launcher:
         """The source, and its bundle if shards can read that as it is."""
         options = self._options
         checkpoint = options.read(self._source)
-        changed = options.tables or any(vars(options.choices).values())
+        has_new_keys = options.keys is not None or options.unknown_id is not None
+        changed = options.tables or has_new_keys or any(vars(options.choices).values())
         if not self._is_local and (checkpoint.bundle is None or changed):
             raise InvalidRequest(
                 f"shards on a cluster read a bundle as it is. Run `ragbag convert` with these options on "
@@ -177,9 +189,13 @@ class _Launcher:
             )
         return checkpoint, None if changed else checkpoint.bundle
 
-    def _bundle(self, keep: Callable[[Any], str]) -> Bundle:
+    def _bundle(self, revision: contextlib.ExitStack, scratch: Path | None) -> Bundle:
         checkpoint, bundle = self._read()
+        for warning in load_warnings(checkpoint, self._options.choices):
+            log.warning("%s", warning)
         if bundle is None:
-            folder = keep(tempfile.TemporaryDirectory(prefix="ragbag-", ignore_cleanup_errors=True))
+            folder = revision.enter_context(
+                tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True)
+            )
             bundle = self._options.convert(checkpoint, Path(folder, "model.ragbag"))
         return bundle

@@ -1,19 +1,24 @@
 """TLS between the router and its shards, from the server's own settings.
 
 Shards present the server's certificate, and the router trusts that file. Under mutual TLS the router presents
-it too, and shards admit no other.
+it too, and shards admit no other. So a renewed certificate must reach both ends of a link together.
 """
 
 import contextlib
+import logging
 import ssl
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ragbag.core.errors import InvalidRequest, quoted
+from ragbag.cluster.links import ShardLink
+from ragbag.core.errors import InvalidRequest, RagbagError, quoted
+from ragbag.server.server import Server
 from ragbag.server.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _END_OF_CERTIFICATE = b"-----END CERTIFICATE-----"
 _HANDSHAKE_ROUNDS = 4
@@ -21,7 +26,7 @@ _HANDSHAKE_ROUNDS = 4
 
 def link_options(settings: Settings) -> dict[str, Any]:
     """The TLS options of the router's clients."""
-    settings.credentials()  # refuses bad files
+    settings.identity()  # refuses bad files
     cert, key, mutual = settings.tls_cert, settings.tls_key, settings.tls_client_ca is not None
     if cert is None or key is None:
         return {}
@@ -41,7 +46,7 @@ def link_options(settings: Settings) -> dict[str, Any]:
 @contextlib.contextmanager
 def admitting_only_the_router(settings: Settings) -> Iterator[Settings]:
     """A shard's settings, valid while its server starts."""
-    settings.credentials()
+    settings.identity()
     if settings.tls_cert is None or settings.tls_client_ca is None:
         yield settings
         return
@@ -50,6 +55,57 @@ def admitting_only_the_router(settings: Settings) -> Iterator[Settings]:
         leaf.write(b"".join(settings.tls_cert.read_bytes().partition(_END_OF_CERTIFICATE)[:2]) + b"\n")
         leaf.flush()
         yield replace(settings, tls_client_ca=Path(leaf.name))
+
+
+def renew_shard(server: Server, settings: Settings, chain: bytes) -> RagbagError | None:
+    """Takes the files on the shard's node, or says why not. `chain` is what the router is about to trust."""
+    try:
+        with admitting_only_the_router(settings) as own:
+            identity = own.identity()
+    except RagbagError as error:
+        return error
+    if identity is None or identity.chain != chain:
+        return InvalidRequest(f"{quoted(settings.tls_cert)} differs on its node. Copy the new files there.")
+    server.renew(identity)
+    return None
+
+
+class LinkRenewal:
+    """Moves one replica's link to the newest certificate, before the one that it began with expires.
+
+    Make it before the replica starts. `ask_shard` calls `renew_shard` there.
+    """
+
+    def __init__(
+        self, settings: Settings, link: ShardLink, slot: int, ask_shard: Callable[[bytes], RagbagError | None]
+    ) -> None:
+        self._settings, self._link, self._slot, self._ask_shard = settings, link, slot, ask_shard
+        self._linked, self._complaint = self._chain(), ""
+
+    def poll(self, address: str) -> None:
+        if (chain := self._chain()) is None or chain == self._linked:
+            return
+        try:
+            options = link_options(self._settings)
+            if refusal := self._ask_shard(chain):
+                raise refusal
+            self._linked = None  # the shard has moved, so even the old files would be news
+            self._link.tls = options
+            self._link.connect(self._slot, address)
+        except (RagbagError, OSError) as error:
+            if str(error) != self._complaint:
+                log.warning("the link to %s keeps its old certificate: %s", self._link.name, error)
+            self._complaint = str(error)
+        else:
+            self._linked, self._complaint = chain, ""
+            log.info("the link to %s uses the new certificate", self._link.name)
+
+    def _chain(self) -> bytes | None:
+        """None unless the files are a valid pair. The front server logs what is wrong with them."""
+        with contextlib.suppress(RagbagError, OSError):
+            if identity := self._settings.identity():
+                return identity.chain
+        return None
 
 
 def _handshake(cert: Path, key: Path, mutual: bool) -> Any:

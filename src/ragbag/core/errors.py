@@ -1,9 +1,11 @@
 """Every error that ragbag raises. Each carries its gRPC status and a stable reason for the wire."""
 
-import difflib
-import json
 from collections.abc import Collection
+from itertools import islice
+from json.encoder import encode_basestring, encode_basestring_ascii
 from typing import ClassVar, TypeVar
+
+from ragbag.core.near_names import NearNames
 
 _Choice = TypeVar("_Choice", bound=str)
 
@@ -23,7 +25,7 @@ class InvalidRequest(RagbagError, ValueError):
 
 
 class NotFound(RagbagError):
-    """No model, feature, table or LSTM has that name."""
+    """No model, feature, table or recurrent layer has that name."""
 
     status = "NOT_FOUND"
     reason = "NOT_FOUND"
@@ -62,19 +64,28 @@ def quoted(name: object) -> str:
     text = str(name)
     if len(text) > 200:
         text = text[:200] + "..."
-    return json.dumps(text, ensure_ascii=not text.isprintable())
+    return encode_basestring(text) if text.isprintable() else encode_basestring_ascii(text)
 
 
 def listed(names: Collection[str], limit: int = 12) -> str:
-    shown = ", ".join(quoted(name) for name in list(names)[:limit]) or "none"
+    shown = ", ".join(quoted(name) for name in islice(names, limit)) or "none"
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
+class KnownNames:
+    """Keep one wherever requests give names: each refusal then costs the same, however many there are."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._near, self._listed = NearNames(names), listed(names)
+
+    def not_found(self, kind: str, name: object) -> NotFound:
+        near = self._near.nearest(str(name))
+        hint = "" if near is None else f" Did you mean {quoted(near)}?"
+        return NotFound(f"there is no {kind} {quoted(name)}.{hint} The model has: {self._listed}.")
+
+
 def not_found(kind: str, name: object, known: Collection[str]) -> NotFound:
-    text = str(name)[:200]
-    close = [k for k in known if k.endswith(f".{text}")] or difflib.get_close_matches(text, list(known), 1)
-    hint = f" Did you mean {quoted(close[0])}?" if close else ""
-    return NotFound(f"there is no {kind} {quoted(name)}.{hint} The model has: {listed(known)}.")
+    return KnownNames(known).not_found(kind, name)
 
 
 def one_of(option: str, value: object, choices: Collection[_Choice]) -> _Choice:

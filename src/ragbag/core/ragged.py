@@ -5,18 +5,20 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ragbag.core.arrays import Floats, Ints, as_floats, as_int_array, as_ints, is_array
+from ragbag.core.arrays import Floats, Ints, as_floats, as_int_array, as_ints, is_array, to_numpy
 from ragbag.core.errors import InvalidRequest, quoted
+from ragbag.core.keys import Ids, flat_ids, join_ids
 
 
 class Ragged:
-    """A batch of bags: flat ids, with either `lengths` or `offsets` (batch + 1 boundaries)."""
+    """A batch of bags: flat ids or keys, with either `lengths` or `offsets` (batch + 1 boundaries)."""
 
     __slots__ = ("lengths", "values", "weights")
 
     def __init__(self, values: Any, *, lengths: Any = None, offsets: Any = None, weights: Any = None) -> None:
-        self.values: Ints = as_ints(values, "ids")
+        self.values: Ids = flat_ids(values, "ids")
         self.lengths: Ints = _lengths(lengths, offsets, len(self.values))
         self.weights: Floats | None = None if weights is None else _weights(weights, len(self.values))
         check_lengths(self.lengths, len(self.values))
@@ -46,7 +48,7 @@ class KeyedRagged:
         weights: Any = None,
     ) -> None:
         self.keys: tuple[str, ...] = _keys(keys)
-        self.values: Ints = as_ints(values, "ids")
+        self.values: Ids = flat_ids(values, "ids")
         self.lengths: Ints = _lengths(lengths, offsets, len(self.values))
         self.weights: Floats | None = None if weights is None else _weights(weights, len(self.values))
         if len(self.lengths) % len(self.keys):
@@ -58,6 +60,12 @@ class KeyedRagged:
     @property
     def batch_size(self) -> int:
         return len(self.lengths) // len(self.keys)
+
+    def _with_values(self, values: Ints) -> "KeyedRagged":
+        """The same bags, with one new id for each old one."""
+        bags = object.__new__(KeyedRagged)
+        bags.keys, bags.values, bags.lengths, bags.weights = self.keys, values, self.lengths, self.weights
+        return bags
 
     def __repr__(self) -> str:
         return f"KeyedRagged({len(self.keys)} features, batch {self.batch_size}, {len(self.values)} ids)"
@@ -91,7 +99,7 @@ def join_features(features: Mapping[str, Ragged]) -> KeyedRagged:
         weights = np.concatenate(
             [np.ones(len(p.values), np.float32) if p.weights is None else p.weights for p in parts]
         )
-    values = np.concatenate([part.values for part in parts])
+    values = join_ids([part.values for part in parts])
     return KeyedRagged(keys, values, lengths=np.concatenate([p.lengths for p in parts]), weights=weights)
 
 
@@ -102,8 +110,8 @@ def as_ragged(bags: Any, what: str) -> Ragged:
     try:
         if hasattr(bags, "weights_or_none"):  # TorchRec's JaggedTensor
             return Ragged(bags.values(), lengths=bags.lengths(), weights=bags.weights_or_none())
-        if is_array(bags) and str(bags.dtype) != "object":
-            return _from_array(as_int_array(bags, "ids"))
+        if is_array(bags) and getattr(bags.dtype, "kind", "") != "O":
+            return _from_array(to_numpy(bags, "ids"))
         if isinstance(bags, list | tuple | range) or (is_array(bags) and bags.ndim):
             return _from_list(list(bags))
         raise InvalidRequest(f"expected a list of bags, an array or a Ragged, not {type(bags).__name__}.")
@@ -122,8 +130,10 @@ def check_lengths(lengths: Ints, count: int) -> None:
         raise InvalidRequest(f"the lengths add up to {total}, but there are {count} values.")
 
 
-def _from_array(ids: Ints) -> Ragged:
+def _from_array(ids: NDArray[Any]) -> Ragged:
     if ids.ndim not in (1, 2):
+        if ids.dtype.kind not in "uUST":
+            as_int_array(ids, "ids")
         raise InvalidRequest(f"an array of ids must have shape (batch,) or (batch, bag), not {ids.shape}.")
     return Ragged(ids.reshape(-1), lengths=np.full(len(ids), 1 if ids.ndim == 1 else ids.shape[1]))
 
@@ -133,11 +143,11 @@ def _from_list(items: list[Any]) -> Ragged:
         return Ragged(list(chain.from_iterable(items)), lengths=np.fromiter(map(len, items), np.int64))
     nested = [isinstance(item, list | tuple | range) or (is_array(item) and item.ndim > 0) for item in items]
     if not any(nested):
-        return _from_array(as_ints(items, "ids"))
+        return Ragged(items, lengths=np.full(len(items), 1))
     if not all(nested):
         raise InvalidRequest(f"position {nested.index(False)} is not a list of ids, but others are.")
-    bags = [as_ints(item, f"the ids of bag {position}") for position, item in enumerate(items)]
-    return Ragged(np.concatenate(bags), lengths=np.fromiter(map(len, bags), np.int64))
+    bags = [flat_ids(item, f"the ids of bag {position}") for position, item in enumerate(items)]
+    return Ragged(join_ids(bags), lengths=np.fromiter(map(len, bags), np.int64))
 
 
 def _keys(keys: Iterable[str]) -> tuple[str, ...]:

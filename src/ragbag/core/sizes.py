@@ -15,6 +15,14 @@ def format_size(nbytes: float) -> str:
     return f"{nbytes:.1f} TB"
 
 
+def format_binary_size(nbytes: int) -> str:
+    """For limits that are powers of two. It rounds up, so that a size past a limit never reads as equal."""
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, len(_PREFIXES))
+    tenths = -(-10 * nbytes // 1024**power)
+    unit = f"{_PREFIXES[power - 1].upper()}iB" if power else "B"
+    return f"{tenths // 10}.{tenths % 10}".removesuffix(".0") + f" {unit}"
+
+
 def parse_size(text: str, what: str) -> int:
     """Reads 4096, 2GB (powers of 1000) or 64MiB (powers of 1024)."""
     match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())

@@ -1,4 +1,4 @@
-"""Checks a request against a model, and words the refusals.
+"""Checks a lookup against a model, and words the refusals. It lies below the kernels, which need it.
 
 Native code makes the same checks faster and says only whether they passed; these then find the fault.
 """
@@ -6,10 +6,11 @@ Native code makes the same checks faster and says only whether they passed; thes
 import numpy as np
 
 from ragbag.core.arrays import Ints, require_finite
-from ragbag.core.description import Description, Feature, LstmInfo
+from ragbag.core.description import Description, Feature
 from ragbag.core.errors import InvalidRequest, quoted
-from ragbag.core.ragged import check_lengths, split_features
-from ragbag.core.requests import EncodeRequest, LookupRequest, TopKRequest
+from ragbag.core.keys import Ids, Key, RawKeys
+from ragbag.core.ragged import split_features
+from ragbag.core.requests import LookupRequest
 from ragbag.core.results import LookupLayout
 
 
@@ -46,6 +47,25 @@ def check_lookup_values(request: LookupRequest, model: Description) -> None:
             check_ids(bags.values, key, model, remedy=' Pass out_of_range="skip" to ignore such ids.')
 
 
+def require_rows(ids: Ids, what: str) -> Ints:
+    """Refuses what only a table with keys can take."""
+    if type(ids) is not RawKeys:
+        return ids
+    position = ids.first_non_row()
+    if position is not None:
+        raise not_a_row(ids[position], position, what)
+    return ids.numbers
+
+
+def not_a_row(key: Key, position: int | list[int], what: str) -> InvalidRequest:
+    fault = (
+        f"ids must be integers, but position {position} holds a str"
+        if isinstance(key, str)
+        else f"ids: {key} is out of range for a signed 64-bit integer"
+    )
+    return InvalidRequest(f"{what}: {fault}. Send row numbers, or load the table with keys= (--keys).")
+
+
 def check_ids(ids: Ints, feature: str, model: Description, remedy: str = "") -> None:
     table = model.feature(feature).table
     rows = model.tables[table].rows
@@ -56,67 +76,3 @@ def check_ids(ids: Ints, feature: str, model: Description, remedy: str = "") -> 
             f"table {quoted(table)}{through}: id {ids[position]} at position {position} is out of range "
             f"(rows: {rows}).{remedy}"
         )
-
-
-def check_encode_shapes(request: EncodeRequest, model: Description) -> LstmInfo:
-    lstm = model.lstm(request.lstm)
-    if fault := _input_fault(request, lstm, model) or _initial_fault(request, lstm):
-        raise InvalidRequest(f"LSTM {quoted(request.lstm)}{fault}")
-    return lstm
-
-
-def _input_fault(request: EncodeRequest, lstm: LstmInfo, model: Description) -> str | None:
-    size, vectors = lstm.input_size, request.vectors
-    if request.table is not None and request.ids is not None and vectors is None:
-        dim = model.tables[model.feature(request.table).table].dim
-        if dim != size:
-            return f" takes inputs of size {size}, but {quoted(request.table)} has dim {dim}."
-    elif request.table is None and request.ids is None and vectors is not None:
-        if len(vectors) and vectors.shape[1:] != (size,):
-            return f" takes inputs of size {size}, but these are {vectors.shape[-1]} wide."
-    else:
-        return ": send either ids with a table, or vectors."
-    return None
-
-
-def _initial_fault(request: EncodeRequest, lstm: LstmInfo) -> str | None:
-    if request.initial is None:
-        return None
-    if lstm.bidirectional:
-        return " is bidirectional, so it cannot continue from initial=. Send the whole history."
-    for part, array, size in zip("hc", request.initial, (lstm.output_size, lstm.hidden_size), strict=True):
-        expected = (lstm.num_layers, len(request.lengths), size)
-        if array.shape != expected:
-            return f": initial {part} has shape {array.shape}, but must be {expected}."
-    return None
-
-
-def check_encode_values(request: EncodeRequest, model: Description) -> None:
-    if request.table is not None and request.ids is not None:
-        check_lengths(request.lengths, len(request.ids))
-        check_ids(request.ids, request.table, model)
-    if request.vectors is not None:
-        check_lengths(request.lengths, len(request.vectors))
-        require_finite(request.vectors, f"the input of LSTM {quoted(request.lstm)}")
-    for part, array in zip("hc", request.initial or (), strict=False):
-        require_finite(array, f"initial {part}")
-
-
-def check_top_k(request: TopKRequest, model: Description) -> Feature:
-    feature = model.feature(request.table)
-    dim = model.tables[feature.table].dim
-    count, width = request.queries.shape
-    if count and width != dim:
-        raise InvalidRequest(
-            f"table {quoted(feature.table)} has dim {dim}, but the queries are {width} wide."
-        )
-    if not 1 <= request.k < 2**63:
-        raise InvalidRequest("k must be at least 1, and fit a 64-bit integer.")
-    require_finite(request.queries, "queries")
-    if request.exclude is not None:
-        if len(request.exclude) != count:
-            raise InvalidRequest(
-                f"exclude has {len(request.exclude)} lists for {count} queries. Give one each."
-            )
-        check_ids(request.exclude.values, request.table, model, remedy=" Remove it from exclude.")
-    return feature

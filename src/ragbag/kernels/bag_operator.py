@@ -1,6 +1,6 @@
 """The fused embedding-bag operator: any tables and any requests in one native call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -15,11 +15,24 @@ from ragbag.kernels.cost import CostModel, threads_for
 from ragbag.kernels.table import PackedTable
 
 # Counted in features, so that callers who never repeat a request's keys cannot grow the cache.
-_MAX_PLANNED_FEATURES = 1 << 15
+_MAX_CACHED_FEATURES = 1 << 15
+
+
+class LookupCache(dict[Hashable, Any]):
+    """What is kept between lookups with the same keys and options."""
+
+    _features = 0
+
+    def add(self, key: Hashable, entry: Any, request: LookupRequest) -> None:
+        if self._features > _MAX_CACHED_FEATURES:
+            self.clear()
+            self._features = 0
+        self._features += len(request.bags.keys) + len(request.unweighted)
+        self[key] = entry
 
 
 @dataclass(frozen=True, slots=True)
-class _Plan:
+class _CompiledLookup:
     native: Any
     layout: LookupLayout
     operator: str
@@ -28,7 +41,7 @@ class _Plan:
 @dataclass(slots=True)
 class BagJob:
     request: LookupRequest
-    plan: _Plan
+    lookup: _CompiledLookup
     native: Any
     cost: float
 
@@ -38,7 +51,7 @@ class BagJob:
 
 
 class BagOperator:
-    """Python's share of a request does not grow with its features: their plan is made once and kept."""
+    """Python's share of a request does not grow with its features: they are resolved once and kept."""
 
     def __init__(
         self, tables: Mapping[str, PackedTable], model: Description, costs: CostModel, threads: int
@@ -47,8 +60,7 @@ class BagOperator:
         self._model = model
         self._costs = costs
         self._threads = threads
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._planned_features = 0
+        self._compiled = LookupCache()
 
     def prepare(self, request: LookupRequest) -> BagJob:
         job = self._job(request)
@@ -82,13 +94,13 @@ class BagOperator:
             bags.weights is None,
             request.unweighted,
         )
-        plan = self._plans.get(key) or self._plan(request, key)
-        native = _native.BagJob(plan.native, bags.values, bags.lengths, bags.weights)
+        lookup = self._compiled.get(key) or self._compile(request, key)
+        native = _native.BagJob(lookup.native, bags.values, bags.lengths, bags.weights)
         if not native.valid:
             self._refuse(request)
-        return BagJob(request, plan, native, self._costs.seconds(plan.operator, *native.seconds))
+        return BagJob(request, lookup, native, self._costs.seconds(lookup.operator, *native.seconds))
 
-    def _plan(self, request: LookupRequest, key: tuple[Any, ...]) -> _Plan:
+    def _compile(self, request: LookupRequest, key: tuple[Any, ...]) -> _CompiledLookup:
         features, layout = resolve_features(request, self._model)
         unweighted = set(layout.keys if request.bags.weights is None else request.unweighted)
         fields = []
@@ -102,16 +114,14 @@ class BagOperator:
                 (table, POOLINGS.index(feature.pooling), padding_id, weighted, per_id[2:], per_bag[2:])
             )
         operator = "ragged_gather_reduce" if layout.columns else "ragged_gather"
-        if self._planned_features > _MAX_PLANNED_FEATURES:
-            self._plans, self._planned_features = {}, 0
-        self._planned_features += len(fields) + len(request.unweighted)
-        self._plans[key] = plan = _Plan(_native.BagPlan(fields, request.skip_out_of_range), layout, operator)
-        return plan
+        lookup = _CompiledLookup(_native.BagPlan(fields, request.skip_out_of_range), layout, operator)
+        self._compiled.add(key, lookup, request)
+        return lookup
 
     def _result(self, job: BagJob, flat: Floats | None) -> LookupResult:
         if flat is None:
             self._refuse(job.request)
-        layout = job.plan.layout
+        layout = job.lookup.layout
         unpooled_rows = job.native.unpooled_rows() if layout.unpooled else ()
         return LookupResult(layout, flat, job.request.bags.batch_size, unpooled_rows, self._model.revision)
 

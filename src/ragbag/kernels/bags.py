@@ -6,8 +6,9 @@ import numpy as np
 
 from ragbag.core.arrays import Floats, as_floats, plain, to_numpy
 from ragbag.core.description import Description, Feature, with_valid_padding
-from ragbag.core.errors import InvalidRequest
+from ragbag.core.errors import InvalidRequest, quoted
 from ragbag.core.requests import lookup_request
+from ragbag.core.validation import require_rows
 from ragbag.kernels.bag_operator import BagOperator
 from ragbag.kernels.cost import CostModel
 from ragbag.kernels.cpu import active_isa, resolve_threads
@@ -39,4 +40,6 @@ def embedding_bag(
     feature = with_valid_padding(_NAME, Feature(_NAME, pooling="sum", padding_id=padding_id), packed.rows)
     model = Description({_NAME: packed.info}, {_NAME: feature}, {}, frozenset(), "", active_isa(), False)
     operator = BagOperator({_NAME: packed}, model, CostModel(), resolve_threads(threads))
-    return operator.execute(lookup_request({_NAME: bags}, pooling, out_of_range))[_NAME]
+    request = lookup_request({_NAME: bags}, pooling, out_of_range)
+    request.bags.values = require_rows(request.bags.values, f"feature {quoted(_NAME)}")
+    return operator.execute(request)[_NAME]

@@ -7,14 +7,14 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from ragbag.core.arrays import as_int
-from ragbag.core.description import DTYPES, LstmInfo, TableInfo
+from ragbag.core.description import DTYPES, GATES, RnnInfo, TableInfo
 from ragbag.core.errors import InvalidRequest, one_of, quoted
-from ragbag.kernels.rates import Rates, lstm_rates, machine_rates, scan_rates
+from ragbag.kernels.rates import Rates, machine_rates, rnn_rates, scan_rates
 from ragbag.kernels.table import row_bytes
 
 __all__ = ["Cost", "CostModel", "estimate_cost", "machine_rates", "parse_cost_overrides", "threads_for"]
 
-OPERATORS = ("ragged_gather", "ragged_gather_reduce", "lstm", "top_k")
+OPERATORS = ("ragged_gather", "ragged_gather_reduce", "lstm", "gru", "top_k")
 QUANTITIES = ("flops", "bytes_accessed")
 AUTOMATIC = -1
 
@@ -25,12 +25,15 @@ _SECONDS_PER_THREAD = 25e-6
 # Loop and branch work, in the flops that take as long.
 _ID_OVERHEAD_FLOPS = 40
 _BAG_OVERHEAD_FLOPS = 60
-# Three sigmoids, two tanhs and the update of one hidden unit.
-_GATE_FLOPS = 100
+# The sigmoids, the tanhs and the update of one hidden unit.
+_GATE_FLOPS = {"lstm": 100, "gru": 60}
 # Putting a row into top_k's heap, beside its exact score.
 _CONTENDER_FLOPS = 2400
 # Only the recurrent weights are read again at each step, and in order, which is faster than at random.
 _REREAD = 0.3
+# Loading, changing and storing one value of a graph, and the values that take as long as starting a step.
+_POINTWISE_FLOPS = 2
+_STEP_VALUES = 500
 
 
 @dataclass(frozen=True)
@@ -109,37 +112,59 @@ class CostModel:
         total = Work(*(ids * a + rows * b for a, b in zip(per_id, per_bag, strict=True)))
         return self.cost("ragged_gather_reduce" if reduce else "ragged_gather", total)
 
-    def lstm(self, lstm: LstmInfo, *, steps: int, batch: int) -> Cost:
+    def rnn(self, rnn: RnnInfo, *, steps: int, batch: int) -> Cost:
         """`steps` counts the steps of all `batch` sequences."""
-        cells = lstm.num_layers * lstm.directions
-        width = lstm.output_size
-        inputs = lstm.directions * (lstm.input_size + (lstm.num_layers - 1) * lstm.directions * width)
-        weights = 4 * lstm.hidden_size * (inputs + cells * width) + cells * lstm.hidden_size * lstm.proj_size
-        weight_bytes = weights * (1 if lstm.dtype == "int8" else 4)
-        state_bytes = 4 * cells * batch * (width + lstm.hidden_size)
+        cells = rnn.num_layers * rnn.directions
+        width = rnn.output_size
+        inputs = rnn.directions * (rnn.input_size + (rnn.num_layers - 1) * rnn.directions * width)
+        weights = rnn.hidden_size * (GATES[rnn.cell] * (inputs + cells * width) + cells * rnn.proj_size)
+        weight_bytes = weights * (1 if rnn.dtype == "int8" else 4)
+        state_bytes = 4 * cells * batch * sum(rnn.state_sizes.values())
         accessed = weight_bytes + 4 * steps * (inputs + cells * width) + state_bytes
-        units = cells * lstm.hidden_size
-        per_weight, per_unit = lstm_rates(lstm.dtype)
+        units = cells * rnn.hidden_size
+        per_weight, per_unit = rnn_rates(rnn.cell, rnn.dtype)
         compute = steps * (weights * per_weight + units * per_unit)
         # A few sequences share each reading of the weights, and a lone one has no partner.
         memory = (
             self._stream_seconds(accessed)
             + weight_bytes * steps / max(batch, 1) * _REREAD / self.rates.cache_bytes_per_second
         )
-        return self.cost("lstm", Work(steps * (2 * weights + _GATE_FLOPS * units), accessed, compute, memory))
+        flops = steps * (2 * weights + _GATE_FLOPS[rnn.cell] * units)
+        return self.cost(rnn.cell, Work(flops, accessed, compute, memory))
 
-    def scan(self, table: TableInfo, *, queries: int, k: int) -> Cost:
-        """Scoring every row against each query, and keeping the best `k`."""
-        values = table.rows * table.dim
-        accessed = table.nbytes + 4 * queries * table.dim
+    def scan(self, table: TableInfo, *, queries: int, k: int, allowed: int | None = None) -> Cost:
+        """Scoring every row, or `allowed` of them, against each query, and keeping the best `k`."""
+        rows, read = table.rows, table.nbytes
+        if allowed is not None:
+            # Scattered rows bring in the rest of their cache lines.
+            stride = row_bytes(table.dtype, table.dim)
+            rows, read = allowed, min(allowed * (stride + _CACHE_LINE), read) + rows // 8
+        values = rows * table.dim
+        accessed = read + 4 * queries * table.dim
         per_value, per_query = scan_rates(table.dtype)
         flops = values * (2 * queries + _decode_flops(table.dtype))
         # In random order, about this many rows are among the best so far when they are met.
-        kept = min(k, table.rows)
-        contenders = queries * kept * (1 + math.log(table.rows / kept)) if kept else 0
+        kept = min(k, rows)
+        contenders = queries * kept * (1 + math.log(rows / kept)) if kept else 0
         ranking = contenders * (_CONTENDER_FLOPS + 10 * table.dim) / self.rates.flops_per_second
         compute = values * (per_value + queries * per_query) + ranking
-        return self.cost("top_k", Work(flops, accessed, compute, self._stream_seconds(accessed)))
+        memory = accessed * self._seconds_per_byte(table.nbytes)
+        return self.cost("top_k", Work(flops, accessed, compute, memory))
+
+    def products(self, count: int, is_int8: bool) -> float:
+        """Seconds for the multiply-adds of dense layers."""
+        return count * rnn_rates("lstm", "int8" if is_int8 else "fp32")[0]
+
+    def pointwise(self, values: int) -> float:
+        return values * _POINTWISE_FLOPS / self.rates.flops_per_second
+
+    def graph_call(self, steps: int, weight_bytes: int) -> float:
+        """What a graph costs whatever its rows: Python, starting each step, and reading the weights."""
+        return (
+            self.rates.call_seconds
+            + self.pointwise(steps * _STEP_VALUES)
+            + self._stream_seconds(weight_bytes) * _REREAD
+        )
 
     def _stream_seconds(self, nbytes: int) -> float:
         return nbytes * self._seconds_per_byte(nbytes)
@@ -157,15 +182,15 @@ def estimate_cost(
 
     ragged_gather         rows, dim, ids; optionally weighted, tables
     ragged_gather_reduce  rows, dim, ids, bags; optionally weighted, tables
-    lstm                  input_size, hidden_size, steps; optionally batch, num_layers, bidirectional,
-                          proj_size
+    lstm, gru             input_size, hidden_size, steps; optionally batch, num_layers, bidirectional,
+                          and an LSTM's proj_size
     top_k                 rows, dim, queries; optionally k
 
     All take `dtype`, which is "int8" unless given. `ids`, `bags` and `steps` are totals for the call.
     `flops` and `bytes_accessed` replace the computed values, and -1 leaves them automatic.
     """
     model = CostModel({operator: {"flops": flops, "bytes_accessed": bytes_accessed}})
-    dtype = one_of("dtype", shape.pop("dtype", "int8"), ("fp32", "int8") if operator == "lstm" else DTYPES)
+    dtype = one_of("dtype", shape.pop("dtype", "int8"), ("fp32", "int8") if operator in GATES else DTYPES)
 
     def size(name: str, default: int | None = None) -> int:
         if name not in shape and default is None:
@@ -175,10 +200,11 @@ def estimate_cost(
             raise InvalidRequest(f"{name} must be from 0 to 2**63 - 1.")
         return value
 
-    if operator == "lstm":
+    if operator in GATES:
         sizes = size("input_size"), size("hidden_size"), size("num_layers", 1)
-        lstm = LstmInfo(*sizes, bool(shape.pop("bidirectional", False)), size("proj_size", 0), True, dtype, 0)
-        cost = model.lstm(lstm, steps=size("steps"), batch=size("batch", 1))
+        proj_size = size("proj_size", 0) if operator == "lstm" else 0
+        rnn = RnnInfo(*sizes, bool(shape.pop("bidirectional", False)), proj_size, True, dtype, 0, operator)
+        cost = model.rnn(rnn, steps=size("steps"), batch=size("batch", 1))
     else:
         rows, dim = size("rows"), size("dim")
         table = TableInfo(rows, dim, dtype, rows * row_bytes(dtype, dim))

@@ -22,6 +22,11 @@ def supported_isas() -> list[str]:
     return list(_native.supported_isas())
 
 
+def left_out_isas() -> list[str]:
+    """Those that the compiler which built this package does not know, whatever the CPU has."""
+    return str(_native.LEFT_OUT_ISAS).split()
+
+
 def detected_isa() -> str:
     return supported_isas()[-1]
 
@@ -54,6 +59,11 @@ def resolve_threads(threads: int | None) -> int:
     if not 1 <= as_int(threads, "threads") <= MAX_THREADS:
         raise InvalidRequest(f"threads is {threads}, but must be from 1 to {MAX_THREADS}.")
     return int(threads)
+
+
+def use_pool(number: int) -> None:
+    """Gives this thread's kernels a numbered pool of threads, which serves one call at a time."""
+    _native.use_pool(number)
 
 
 def available_threads(root: Path = Path("/")) -> int:

@@ -81,3 +81,13 @@ def explainable_error(rows: Floats, dtype: str) -> Doubles:
         places -= np.rint(places)
         error += step * np.sqrt(squared_lengths(places))
     return error
+
+
+def top_hits(expected: NDArray[Any], actual: NDArray[Any], k: int) -> tuple[int, int]:
+    """How many of each row's k best by `actual` are among its k best by `expected`, and of how many.
+
+    A tie in `expected` counts as a hit.
+    """
+    bar = np.partition(expected, -k, axis=1)[:, -k, None]
+    chosen = np.argsort(-actual, axis=1, kind="stable")[:, :k]
+    return int((np.take_along_axis(expected, chosen, axis=1) >= bar).sum()), chosen.size

@@ -1,1 +1,1 @@
-"""Checkpoint readers, the bundle, the model and its batcher."""
+"""A loaded model: its engine, operators and backends, and the batcher."""

@@ -1,14 +1,17 @@
-"""What a worker counts, as one flat array of doubles.
+"""What a worker counts, as one flat array of doubles, with a block of slots for each model.
 
 An update is one indexed addition. The array may lie in memory that the supervisor shares, so that it can
 sum the workers, and a count outlives the worker that made it.
 """
 
+import os
+import tempfile
 from bisect import bisect_left
+from collections.abc import Sequence
 from itertools import count
-from typing import Any
+from typing import IO, Any
 
-from ragbag.wire.methods import METHODS
+from ragbag.wire.operators import METHODS
 
 STATUSES = (
     "OK",
@@ -45,10 +48,35 @@ LATENCY = {method.field: Histogram(_SECONDS) for method in METHODS}
 QUEUE_TIME = Histogram(_SECONDS)
 BATCH_SIZE = Histogram(tuple(2**power for power in range(11)))
 SKIPPED_IDS = next(_slots)
+UNKNOWN_KEYS = next(_slots)
 QUEUED = next(_slots)
+# In the first block, it rises while the worker runs at all.
+PULSE = next(_slots)
 SLOTS = next(_slots)
-NBYTES = 8 * SLOTS
+
+
+def block_labels(models: Sequence[str]) -> tuple[str, ...]:
+    """With several models, a last block counts the requests that name none of them."""
+    return (*models, "") if len(models) > 1 else tuple(models)
+
+
+def nbytes_for(models: Sequence[str]) -> int:
+    return 8 * SLOTS * len(block_labels(models))
+
+
+def blocks_of(counts: Any) -> list[Any]:
+    return [counts[start : start + SLOTS] for start in range(0, len(counts), SLOTS)]
 
 
 def counters_in(buffer: Any) -> "memoryview[float]":
     return memoryview(buffer).cast("d")
+
+
+def counters_file(nbytes: int) -> IO[bytes]:
+    """Zeroed counters for several processes to map. They need no folder, where the system allows."""
+    in_memory = hasattr(os, "memfd_create")
+    file = open(os.memfd_create("ragbag-counters"), "rb+") if in_memory else tempfile.TemporaryFile()  # noqa: SIM115
+    # Written, not truncated: on a full disk, the first store into a hole would raise SIGBUS.
+    file.write(bytes(nbytes))
+    file.flush()
+    return file

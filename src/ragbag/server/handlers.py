@@ -1,78 +1,55 @@
 """The `ragbag.v1.Recommender` service.
 
-Handlers take and return bytes: gRPC's own parsing would report a malformed message as UNKNOWN.
+Methods take and return bytes: gRPC's own parsing would report a malformed message as UNKNOWN.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
 
-import grpc
-
-from ragbag.core.errors import RagbagError
-from ragbag.runtime.batcher import as_ragbag_error
-from ragbag.server.service import Service
-from ragbag.server.stream import Streams, encode_outcome
-from ragbag.wire.decoding import DECODERS
+from ragbag.server.catalog import Catalog
+from ragbag.server.service import Call
+from ragbag.server.stream import serialize_outcome
+from ragbag.server.unary import UnaryMethod, Work, simple_method
 from ragbag.wire.description import encode_description
-from ragbag.wire.errors import as_status
-from ragbag.wire.framing import parse
 from ragbag.wire.generated import ragbag_pb2 as pb
-from ragbag.wire.methods import METHODS, SERVICE, Method
+from ragbag.wire.methods import Method
+from ragbag.wire.operators import METHODS
+from ragbag.wire.parsing import parse_known
 
 
-def recommender_handler(service: Service, streams: Streams) -> grpc.GenericRpcHandler:
-    unary = {method.rpc: _unary(service, method) for method in METHODS} | {
-        "Describe": partial(_describe, service)
+def recommender_methods(catalog: Catalog) -> dict[str, UnaryMethod]:
+    methods = {method.rpc: _operator(catalog, method) for method in METHODS}
+    return methods | {
+        "Describe": simple_method(partial(_describe, catalog)),
+        "ListModels": simple_method(partial(_list_models, catalog)),
     }
-    handlers: dict[str, Any] = {rpc: grpc.unary_unary_rpc_method_handler(call) for rpc, call in unary.items()}
-    handlers["Stream"] = grpc.stream_stream_rpc_method_handler(streams.serve)
-    return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
 
-async def abort(context: Any, error: RagbagError) -> NoReturn:
-    """Ends a call with the error's status, message and reason."""
-    await context.abort(*as_status(error))
-    raise AssertionError("abort() always raises")
+def _operator(catalog: Catalog, method: Method) -> UnaryMethod:
+    decode, check, limits = method.decode_request, catalog.check, catalog.limits
+
+    def prepare(data: bytes, deadline: float) -> Work:
+        return (check(decode(data, limits), deadline),), _reply
+
+    fields = getattr(pb, f"{method.rpc}Request").DESCRIPTOR.fields_by_name
+    return UnaryMethod(prepare, method.field, fields["model"].number)
 
 
-def _fail(context: Any, error: RagbagError) -> bytes:
-    """As `abort`, without its exception, whose traceback keeps the request until the next collection."""
-    code, details, metadata = as_status(error)
-    context.set_code(code)
-    context.set_details(details)
-    context.set_trailing_metadata(metadata)
-    return b""
+def _reply(calls: Sequence[Call]) -> bytes:
+    return b"".join(serialize_outcome(calls[0]))
 
 
-def _unary(service: Service, method: Method) -> Callable[[bytes, Any], Awaitable[bytes]]:
-    decode, limits, workers = DECODERS[method], service.limits, service.settings.workers
-
-    async def handle(data: bytes, context: Any) -> bytes:
-        refusal: RagbagError | None = service.overload()
-        if refusal is None:
-            try:
-                request, model, revision = decode(data, limits)
-                call = service.accept(request, context.time_remaining(), model, revision)
-            except Exception as error:
-                refusal = as_ragbag_error(error)
-        if refusal is not None:
-            service.count_refusal(method.field, refusal)
-            return _fail(context, refusal)
-        outcome = await service.run(call)
-        if isinstance(outcome, RagbagError):
-            return _fail(context, outcome)
-        return b"".join(encode_outcome(call, outcome, workers))
-
-    return handle
+def _list_models(catalog: Catalog, data: bytes) -> bytes:
+    parse_known(pb.ListModelsRequest, data)
+    message = pb.ListModelsResponse()
+    for name, service in catalog.services.items():
+        message.models.add(name=name, revision=service.describe().revision if service.is_loaded else "")
+    return message.SerializeToString()
 
 
-async def _describe(service: Service, data: bytes, context: Any) -> bytes:
-    try:
-        message = parse(pb.DescribeRequest, data)
-        description = service.describe(message.model, message.revision)
-    except RagbagError as error:
-        return _fail(context, error)
+def _describe(catalog: Catalog, data: bytes) -> bytes:
+    message = parse_known(pb.DescribeRequest, data)
+    service = catalog.find(message.model)
     return encode_description(
-        description, service.name, service.limits, service.settings.workers
+        service.describe(message.revision), service.name, service.limits, service.settings.workers
     ).SerializeToString()

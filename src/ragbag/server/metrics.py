@@ -2,20 +2,40 @@
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ragbag.core.description import Description
+from ragbag.core.description import PLACEMENTS, Description
 from ragbag.server import counters
-from ragbag.server.ports import cannot_listen
-from ragbag.server.settings import address_of
+from ragbag.server.settings import Settings
+
+_Family = TypeVar("_Family", CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily)
+
+_HISTOGRAMS: list[tuple[str, str, list[str], dict[Any, counters.Histogram]]] = [
+    (
+        "request_seconds",
+        "From accepted to answered.",
+        ["method"],
+        {(method,): histogram for method, histogram in counters.LATENCY.items()},
+    ),
+    ("queue_seconds", "From accepted to started.", [], {(): counters.QUEUE_TIME}),
+    ("batch_size", "Requests that ran together.", [], {(): counters.BATCH_SIZE}),
+]
+_SINGLE_SLOTS: list[tuple[Any, str, str, int]] = [
+    (CounterMetricFamily, "skipped_ids", "Ids out of range, skipped.", counters.SKIPPED_IDS),
+    (
+        CounterMetricFamily,
+        "unknown_keys",
+        "Keys that no table had, in answered requests.",
+        counters.UNKNOWN_KEYS,
+    ),
+    (GaugeMetricFamily, "queued_requests", "Accepted and unanswered.", counters.QUEUED),
+]
 
 
 class Workers(Protocol):
@@ -29,57 +49,58 @@ class Workers(Protocol):
     def restarts(self) -> int: ...
 
 
-class Metrics(Collector):
-    def __init__(self, name: str, workers: Workers) -> None:
-        self._name = name
-        self._workers = workers
-        self.model: Description | None = None
-        self.ready = False
-        self.reloads = Counter({"ok": 0, "failed": 0})
+class ModelState:
+    def __init__(self) -> None:
+        # None until the first load has ended.
+        self.description: Description | None = None
+        self.reloads = dict.fromkeys(("ok", "breaking", "failed", "refused"), 0)
 
-    @contextlib.contextmanager
-    def served(self, host: str, port: int) -> Iterator[str]:
-        """Answers scrapes over HTTP, and yields the address."""
-        registry = CollectorRegistry()
-        registry.register(self)
-        try:
-            server, _ = start_http_server(port, host, registry)
-        except OSError as error:
-            raise cannot_listen(host, port, error, "--metrics-port") from None
-        with server:
-            try:
-                yield address_of(host, server.server_port)
-            finally:
-                server.shutdown()
+
+class Metrics(Collector):
+    def __init__(self, settings: Settings, workers: Workers) -> None:
+        self._is_labelled = bool(settings.names)
+        self._workers = workers
+        self.models = {name: ModelState() for name in settings.model_names}
+        self.ready = False
 
     def collect(self) -> Iterator[Metric]:
-        total = [
-            sum(slot) for slot in zip(*(counts.tolist() for counts in self._workers.all_counts), strict=True)
-        ]
-        requests = CounterMetricFamily(
-            "ragbag_requests", "Requests, by how they ended.", labels=["method", "status"]
+        each_worker = (counts.tolist() for counts in self._workers.all_counts)
+        totals = counters.blocks_of([sum(slot) for slot in zip(*each_worker, strict=True)])
+        blocks = dict(zip(counters.block_labels(list(self.models)), totals, strict=True))
+        requests = self._family(
+            CounterMetricFamily, "requests", "Requests, by how they ended.", "method", "status"
         )
-        for method, slots in counters.REQUESTS.items():
-            for status, slot in slots.items():
-                requests.add_metric([method, status], total[slot])
+        for model, total in blocks.items():
+            for method, slots in counters.REQUESTS.items():
+                for status, slot in slots.items():
+                    requests.add_metric(self._values(model, method, status), total[slot])
         yield requests
-        latencies = {(method,): histogram for method, histogram in counters.LATENCY.items()}
-        yield _histograms(
-            "ragbag_request_seconds", "From accepted to answered.", total, latencies, ["method"]
-        )
-        yield _histograms(
-            "ragbag_queue_seconds", "From accepted to started.", total, {(): counters.QUEUE_TIME}
-        )
-        yield _histograms(
-            "ragbag_batch_size", "Requests that ran together.", total, {(): counters.BATCH_SIZE}
-        )
-        yield CounterMetricFamily(
-            "ragbag_skipped_ids", "Ids out of range, skipped.", total[counters.SKIPPED_IDS]
-        )
-        yield GaugeMetricFamily("ragbag_queued_requests", "Accepted and unanswered.", total[counters.QUEUED])
-        yield from self._state()
+        yield from self._work({model: blocks[model] for model in self.models})
+        yield from self._processes()
+        yield from self._revisions()
 
-    def _state(self) -> Iterator[Metric]:
+    def _family(self, kind: type[_Family], name: str, meaning: str, *labels: str) -> _Family:
+        return kind(f"ragbag_{name}", meaning, labels=self._values("model", *labels))
+
+    def _values(self, model: str, *others: str) -> list[str]:
+        """A source without a name has no label for it."""
+        return [model, *others] if self._is_labelled else [*others]
+
+    def _work(self, blocks: dict[str, list[float]]) -> Iterator[Metric]:
+        for name, meaning, labels, series in _HISTOGRAMS:
+            histograms = self._family(HistogramMetricFamily, name, meaning, *labels)
+            for (model, total), (values, histogram) in product(blocks.items(), series.items()):
+                bounds = [*map(str, histogram.bounds), "+Inf"]
+                buckets = list(zip(bounds, accumulate(total[histogram.first : histogram.sum]), strict=True))
+                histograms.add_metric(self._values(model, *values), buckets, total[histogram.sum])
+            yield histograms
+        for kind, name, meaning, slot in _SINGLE_SLOTS:
+            family = self._family(kind, name, meaning)
+            for model, total in blocks.items():
+                family.add_metric(self._values(model), total[slot])
+            yield family
+
+    def _processes(self) -> Iterator[Metric]:
         pids = self._workers.pids
         yield GaugeMetricFamily("ragbag_ready", "1 while requests are accepted.", self.ready)
         yield GaugeMetricFamily("ragbag_workers", "Workers that are running.", len(pids))
@@ -88,35 +109,23 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "ragbag_memory_bytes", "All processes, with shared pages counted once.", memory
         )
-        reloads = CounterMetricFamily("ragbag_reloads", "Attempts to reload the model.", labels=["outcome"])
-        for outcome, count in self.reloads.items():
-            reloads.add_metric([outcome], count)
-        yield reloads
-        if model := self.model:
-            labels = {
-                "model": self._name,
-                "revision": model.revision,
-                "isa": model.isa,
-                "reduce_range": str(model.reduce_range).lower(),
-            }
-            info = GaugeMetricFamily("ragbag_model_info", "The model that is served.", labels=list(labels))
-            info.add_metric(list(labels.values()), 1)
-            yield info
 
-
-def _histograms(
-    name: str,
-    meaning: str,
-    total: list[float],
-    series: dict[Any, counters.Histogram],
-    labels: Sequence[str] = (),
-) -> Metric:
-    family = HistogramMetricFamily(name, meaning, labels=labels)
-    for values, histogram in series.items():
-        bounds = [*map(str, histogram.bounds), "+Inf"]
-        below = accumulate(total[histogram.first : histogram.sum])
-        family.add_metric(values, list(zip(bounds, below, strict=True)), total[histogram.sum])
-    return family
+    def _revisions(self) -> Iterator[Metric]:
+        reloads = self._family(CounterMetricFamily, "reloads", "Attempts to reload the model.", "outcome")
+        info = GaugeMetricFamily(
+            "ragbag_model_info",
+            "The model that is served.",
+            labels=["model", "revision", "isa", "reduce_range"],
+        )
+        placement = self._family(GaugeMetricFamily, "tables_placement", "1 where the tables are.", "place")
+        for name, state in self.models.items():
+            for outcome, count in state.reloads.items():
+                reloads.add_metric(self._values(name, outcome), count)
+            if model := state.description:
+                info.add_metric([name, model.revision, model.isa, str(model.reduce_range).lower()], 1)
+                for place in PLACEMENTS:
+                    placement.add_metric(self._values(name, place), place == model.placement)
+        yield from (family for family in (reloads, info, placement) if family.samples)
 
 
 def proportional_memory(pid: int) -> int:

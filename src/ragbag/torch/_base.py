@@ -1,6 +1,6 @@
 """What the drop-in modules share: packed buffers, and the kernel that reads them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -8,14 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
+from ragbag.core.arrays import Floats, as_floats
 from ragbag.core.errors import InvalidRequest, quoted
-from ragbag.runtime.parts import RunOptions
+from ragbag.runtime.options import RunOptions
+from ragbag.torch._weights import DecodedOnUse, Decoder
 
 _Kernel = TypeVar("_Kernel")
-_Function = TypeVar("_Function")
-
-# torch.compile cannot trace native calls, so it must compile around them.
-outside_graphs: Callable[[_Function], _Function] = torch.compiler.disable
 
 
 class QuantizedModule(nn.Module, Generic[_Kernel]):
@@ -33,6 +31,8 @@ class QuantizedModule(nn.Module, Generic[_Kernel]):
         self._format = dtype
         self._options = options
         self._running: _Kernel | None = None
+        # Under the original's names. They are no registered parameters, so nothing saves or trains them.
+        self._weights: dict[str, DecodedOnUse] = {}
         # Empty. It gives results the original's float type, and follows `.to(dtype)`.
         self.register_buffer("_like", next(original.parameters()).new_empty(0), persistent=False)
 
@@ -40,6 +40,21 @@ class QuantizedModule(nn.Module, Generic[_Kernel]):
         return ", ".join(
             [*(f"{key}={getattr(self, key)}" for key in self.SETTINGS), f"format={self._format}"]
         )
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        for key, weight in self._weights.items():
+            yield f"{prefix}.{key}" if prefix else key, weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_weights", ()):
+            if value is self._weights[name]:
+                return
+            raise self._refusal("its weights cannot be changed or exported. Use the original for that.")
+        super().__setattr__(name, value)
+        if name in self.SETTINGS:
+            self._running = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_running": None}  # type: ignore[no-untyped-call]
@@ -49,8 +64,11 @@ class QuantizedModule(nn.Module, Generic[_Kernel]):
         self._running = None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._running = None  # moving a buffer, even to shared memory, frees what the kernel points to
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._running = None
+        for weight in self._weights.values():
+            weight.follow(self._like.dtype)
+        return self
 
     def _build(self) -> _Kernel:
         raise NotImplementedError
@@ -58,31 +76,57 @@ class QuantizedModule(nn.Module, Generic[_Kernel]):
     def _kernel(self) -> _Kernel:
         if torch._C._is_tracing():
             raise self._refusal("a trace would record its result as a constant. Trace the original module.")
-        if self._running is None:
-            self._running = self._build()
-        return self._running
+        kernel = self._running
+        if kernel is None:
+            kernel = self._running = self._build()
+        return kernel
 
     def _store(self, key: str, array: NDArray[Any]) -> None:
         # With the format in the key, a state dict of another format is refused even if its shapes agree.
         self.register_buffer(f"{key}_{self._format}", torch.from_numpy(array.view(np.uint8)))
 
-    def _stored(self, key: str) -> NDArray[np.uint8]:
-        buffer = self.get_buffer(f"{key}_{self._format}")
-        if not buffer.is_cpu:
-            raise self._refusal(f"it runs on the CPU, but was moved to {buffer.device}. Call .cpu() on it.")
-        return buffer.numpy()
+    def _stand_in(self, key: str, shape: tuple[int, ...], decoder: Decoder) -> None:
+        vars(self)[key] = self._weights[key] = DecodedOnUse(decoder, shape, self._like.dtype)
 
-    def _result(self, array: NDArray[Any], inputs: Sequence[torch.Tensor | None] = ()) -> torch.Tensor:
-        result, like = torch.from_numpy(array), self._buffers["_like"]
+    def _stored(self, key: str) -> NDArray[np.uint8]:
+        return on_cpu(self._buffers[f"{key}_{self._format}"], self._name).numpy()
+
+    def _result(self, result: torch.Tensor, inputs: Sequence[torch.Tensor | None] = ()) -> torch.Tensor:
+        like = self._buffers["_like"]
         if like is not None and like.dtype is not torch.float32:
             result = result.to(like.dtype)
-        tracked = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-        if tracked and torch.is_grad_enabled():
-            result = _NoGradient.apply(self._name, result, *tracked)  # type: ignore[no-untyped-call]
+        if inputs and torch.is_grad_enabled():
+            tracked = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+            if tracked:
+                result = _NoGradient.apply(self._name, result, *tracked)  # type: ignore[no-untyped-call]
         return result
 
     def _refusal(self, fault: str) -> InvalidRequest:
         return InvalidRequest(f"module {quoted(self._name)}: {fault}")
+
+
+def floats_of(tensor: torch.Tensor, what: str) -> Floats:
+    return as_floats(with_memory(tensor, what), what)
+
+
+def with_memory(tensor: torch.Tensor, what: str) -> torch.Tensor:
+    """torch would give numpy a wild pointer for a tensor that has no memory behind it."""
+    try:
+        is_hollow = tensor.data_ptr() == tensor.storage_offset() * tensor.element_size()
+    except RuntimeError:  # it has no storage at all, which the conversion reports
+        return tensor
+    if is_hollow and tensor.numel() and type(tensor) in (torch.Tensor, nn.Parameter):
+        raise InvalidRequest(f"{what}: cannot be read as an array (it holds no values). Pass a real tensor.")
+    return tensor
+
+
+def on_cpu(buffer: Any, module_name: str) -> torch.Tensor:
+    if not buffer.is_cpu:
+        raise InvalidRequest(
+            f"module {quoted(module_name)}: it runs on the CPU, but was moved to {buffer.device}. "
+            "Call .cpu() on it."
+        )
+    return with_memory(buffer, f"the weights of module {quoted(module_name)}")
 
 
 class _NoGradient(torch.autograd.Function):

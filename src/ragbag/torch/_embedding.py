@@ -1,25 +1,81 @@
-"""Drop-in `nn.Embedding` and `nn.EmbeddingBag`."""
+"""Drop-in `nn.Embedding` and `nn.EmbeddingBag`.
 
+A usual call is one native call, from tensors to a tensor. That answers None to anything else, which then
+goes the way of `Model.lookup`: arguments are converted, and faults are found and worded.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from ragbag.core.arrays import Ints, as_floats, as_int_array
-from ragbag.core.description import Feature
-from ragbag.core.errors import InvalidRequest
+from ragbag.core.arrays import Ints, as_int_array
+from ragbag.core.description import DTYPES, POOLINGS, Feature, TableInfo
 from ragbag.core.ragged import KeyedRagged, Ragged
 from ragbag.core.requests import LookupRequest
 from ragbag.core.results import LookupResult
-from ragbag.kernels.table import PackedTable
+from ragbag.formats.parts import ModelParts
+from ragbag.kernels import _native
+from ragbag.kernels.cost import CostModel
+from ragbag.kernels.cpu import resolve_threads
+from ragbag.kernels.operands import native_machine
+from ragbag.kernels.table import PackedTable, row_bytes
 from ragbag.runtime.model import Model
-from ragbag.runtime.parts import ModelParts, RunOptions
-from ragbag.torch._base import QuantizedModule, outside_graphs
+from ragbag.runtime.options import RunOptions
+from ragbag.torch._base import QuantizedModule, floats_of, on_cpu, with_memory
+from ragbag.torch._weights import outside_graphs
 
 
-class _QuantizedTable(QuantizedModule[Model]):
+@dataclass(frozen=True)
+class _TableDecoder:
+    module_name: str
+    buffers: dict[str, Any]
+    dtype: str
+    dim: int
+
+    def __call__(self, pick_rows: Callable[[torch.Tensor], torch.Tensor] | None = None) -> torch.Tensor:
+        packed = on_cpu(self.buffers[f"rows_{self.dtype}"], self.module_name)
+        packed = packed if pick_rows is None else pick_rows(packed)
+        rows = np.ascontiguousarray(packed.numpy()).reshape(-1, packed.shape[-1])
+        values = PackedTable(rows, self.dtype, self.dim).dequantize()
+        return torch.from_numpy(values.reshape(*packed.shape[:-1], self.dim))
+
+
+class _Lookups:
+    """Both ways to look ids up in one table."""
+
+    def __init__(self, table: TableInfo, feature: Feature, options: RunOptions) -> None:
+        self._table, self._feature, self._options = table, feature, options
+        self._model: tuple[object, Model] | None = None
+        costs, pooled = CostModel(), feature.pooling != "none"
+        self.native = _native.TensorLookup(
+            DTYPES.index(table.dtype),
+            table.rows,
+            table.dim,
+            POOLINGS.index(feature.pooling),
+            -1 if feature.padding_id is None else feature.padding_id,
+            costs.per_id(table, reduce=pooled, weighted=False)[2:],
+            costs.per_bag(table, reduce=pooled)[2:],
+            native_machine(),
+            resolve_threads(options.threads),
+        )
+
+    def checked(self, buffer: torch.Tensor, request: LookupRequest) -> LookupResult:
+        # torch may move a buffer unannounced, as when another process is sent it, and frees its old place.
+        place, known = (buffer.data_ptr(), buffer.shape, buffer.stride()), self._model
+        if known is None or known[0] != place:
+            name = self._feature.table
+            table = PackedTable(np.ascontiguousarray(buffer.numpy()), self._table.dtype, self._table.dim)
+            parts = ModelParts({name: table}, {name: self._feature}, {}, revision="")
+            known = place, Model(parts, self._options)
+            self._model = known if buffer.is_contiguous() else None
+        return cast(LookupResult, known[1]._execute(request))
+
+
+class _QuantizedTable(QuantizedModule[_Lookups]):
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None
@@ -27,26 +83,21 @@ class _QuantizedTable(QuantizedModule[Model]):
     def __init__(self, original: nn.Module, name: str, table: PackedTable, options: RunOptions) -> None:
         super().__init__(original, name, table.dtype, options)
         self.num_embeddings, self.embedding_dim = table.rows, table.dim
+        self._key = f"rows_{table.dtype}"
         self._store("rows", table.data)
-
-    @property
-    @outside_graphs
-    def weight(self) -> torch.Tensor:
-        """The table as floats, for code that reads it directly. Each use decodes it again."""
-        return _DecodedOnUse(self._table(), self._like.dtype)
+        decoder = _TableDecoder(name, self._buffers, table.dtype, table.dim)
+        self._stand_in("weight", (table.rows, table.dim), decoder)
 
     def _feature(self) -> Feature:
         raise NotImplementedError
 
     def _lookup(self, request: LookupRequest) -> LookupResult:
-        return cast(LookupResult, self._kernel()._execute(request))
+        return self._kernel().checked(on_cpu(self._buffers[self._key], self._name), request)
 
-    def _table(self) -> PackedTable:
-        return PackedTable(self._stored("rows"), self._format, self.embedding_dim)
-
-    def _build(self) -> Model:
-        parts = ModelParts({self._name: self._table()}, {self._name: self._feature()}, {}, revision="")
-        return Model(parts, self._options)
+    def _build(self) -> _Lookups:
+        rows, dim = self.num_embeddings, self.embedding_dim
+        table = TableInfo(rows, dim, self._format, rows * row_bytes(self._format, dim))
+        return _Lookups(table, self._feature(), self._options)
 
 
 class QuantizedEmbedding(_QuantizedTable):
@@ -54,12 +105,16 @@ class QuantizedEmbedding(_QuantizedTable):
 
     @outside_graphs
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        rows = self._kernel().native.rows(self._buffers[self._key], input)
+        return self._result(self._checked(input) if rows is None else rows)
+
+    def _checked(self, input: torch.Tensor) -> torch.Tensor:
         if input.is_nested:
             raise self._refusal("nested tensors are not supported. Pass their values().")
         ids = _flat_ids(input)
         bags = KeyedRagged((self._name,), ids, lengths=np.array((len(ids),)))
         rows = self._lookup(LookupRequest(bags))[self._name]
-        return self._result(rows.reshape(*input.shape, self.embedding_dim))
+        return torch.from_numpy(rows.reshape(*input.shape, self.embedding_dim))
 
     def _feature(self) -> Feature:
         # In nn.Embedding, padding_idx only stops gradients: that row is returned as it is stored.
@@ -78,7 +133,16 @@ class QuantizedEmbeddingBag(_QuantizedTable):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        weights = per_sample_weights
+        pooled = self._kernel().native.bags(
+            self._buffers[self._key], input, offsets, bool(self.include_last_offset), per_sample_weights
+        )
+        if pooled is None:
+            pooled = self._checked(input, offsets, per_sample_weights)
+        return self._result(pooled, (per_sample_weights,))
+
+    def _checked(
+        self, input: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
+    ) -> torch.Tensor:
         if weights is not None and weights.shape != input.shape:
             raise self._refusal(
                 f"per_sample_weights has shape {tuple(weights.shape)}, not the input's {tuple(input.shape)}."
@@ -98,9 +162,9 @@ class QuantizedEmbeddingBag(_QuantizedTable):
             lengths = self._lengths(_flat_ids(offsets), ids)
         else:
             raise self._refusal("give a 1-D input with offsets, or a 2-D input without.")
-        factors = None if weights is None else as_floats(weights, "per_sample_weights").reshape(-1)
+        factors = None if weights is None else floats_of(weights, "per_sample_weights").reshape(-1)
         request = LookupRequest(KeyedRagged((self._name,), ids, lengths=lengths, weights=factors), self.mode)
-        return self._result(self._lookup(request).matrix, (per_sample_weights,))
+        return torch.from_numpy(self._lookup(request).matrix)
 
     def _lengths(self, offsets: Ints, ids: Ints) -> Ints:
         bounds = offsets if self.include_last_offset else np.concatenate((offsets, (len(ids),)))
@@ -115,40 +179,4 @@ class QuantizedEmbeddingBag(_QuantizedTable):
 
 
 def _flat_ids(tensor: torch.Tensor) -> Ints:
-    if type(tensor) is torch.Tensor and tensor.dtype is torch.int64 and tensor.is_cpu:
-        return tensor.numpy().ravel()  # the usual case; a small call is mostly overhead
-    return as_int_array(tensor, "ids and offsets").ravel()
-
-
-class _DecodedOnUse(torch.Tensor):
-    """Gives its shape, dtype and device for free. Models ask for those on every call."""
-
-    table: PackedTable
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, table: PackedTable, dtype: torch.dtype) -> "_DecodedOnUse":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, (table.rows, table.dim), dtype=dtype)
-        tensor.table = table
-        return tensor
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.decoded())
-
-    def decoded(self) -> torch.Tensor:
-        return torch.from_numpy(self.table.dequantize()).to(self.dtype)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        return self.decoded().numpy()
-
-    def tolist(self) -> Any:
-        return self.decoded().tolist()
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if operator._schema.is_mutable and isinstance((kwargs or {}).get("out", args[0]), cls):
-            raise InvalidRequest(
-                "a quantized weight cannot be changed. Change the original, and quantize again."
-            )
-        args, kwargs = tree_map_only(cls, cls.decoded, (args, kwargs or {}))
-        return operator(*args, **kwargs)
+    return as_int_array(with_memory(tensor, "ids and offsets"), "ids and offsets").ravel()

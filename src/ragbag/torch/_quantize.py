@@ -1,30 +1,39 @@
-"""Copies a module, swapping each embedding and LSTM for its drop-in."""
+"""Copies a module, swapping each embedding, LSTM and GRU for its drop-in."""
 
 import copy
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ragbag.core.arrays import as_floats
+from ragbag.core.arrays import as_floats, is_freed
 from ragbag.core.description import DTYPES
-from ragbag.core.errors import InvalidRequest, listed, one_of, quoted
+from ragbag.core.errors import CheckpointError, InvalidRequest, listed, one_of, quoted
+from ragbag.formats.names import select
 from ragbag.kernels.cpu import resolve_threads
+from ragbag.kernels.rnn_weights import RnnWeights
 from ragbag.kernels.table import PackedTable
-from ragbag.quant.lstm import quantize_lstm
+from ragbag.loading.planning import assign_dtypes
+from ragbag.quant.rnn import checked_arrays, quantize_rnn
 from ragbag.quant.tables import quantize_rows
 from ragbag.runtime.engine import check_run_options
-from ragbag.runtime.names import assign, find_all
-from ragbag.runtime.parts import RunOptions
-from ragbag.runtime.planning import check_lstm_dtypes
+from ragbag.runtime.options import RunOptions
 from ragbag.torch._base import QuantizedModule
 from ragbag.torch._embedding import QuantizedEmbedding, QuantizedEmbeddingBag
-from ragbag.torch._lstm import QuantizedLSTM
+from ragbag.torch._holders import ReplacedWeight, list_weights_where_none_are_left, redirect_holders
+from ragbag.torch._rnn import QuantizedGRUCell, QuantizedRNN
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
-_KINDS = (nn.Embedding, nn.EmbeddingBag, nn.LSTM)
+_NOUNS: dict[type[nn.Module], str] = {
+    nn.Embedding: "table",
+    nn.EmbeddingBag: "table",
+    nn.LSTM: "LSTM",
+    nn.GRU: "GRU",
+    nn.GRUCell: "GRU",
+}
 _PIECE_VALUES = 1 << 22
 # What a subclass may define without changing what a trained module does.
 _HARMLESS_METHODS = {"__init__", "__annotate_func__", "reset_parameters", "extra_repr"}
@@ -38,27 +47,35 @@ def quantize(
     reduce_range: bool | None = None,
     threads: int | None = None,
 ) -> _Module:
-    """A copy, in eval mode, in which every `nn.Embedding`, `nn.EmbeddingBag` and `nn.LSTM` runs on ragbag.
+    """A copy, in eval mode, whose `Embedding`, `EmbeddingBag`, `LSTM`, `GRU` and `GRUCell` run on ragbag.
 
-    `dtype` is "fp32", "fp16", "int8" or "int4", or `{glob: dtype}` with int8 for the rest. An LSTM is fp32
-    when that is asked, else int8. Modules that `skip` names, by name or glob, stay in PyTorch. A module whose
-    meaning cannot be kept is refused. The original is not changed.
+    `dtype` is "fp32", "fp16", "int8" or "int4", or `{glob: dtype}` with int8 for the rest. A recurrent layer
+    is fp32 when that is asked, else int8. Modules that `skip` names, by name or glob, stay in PyTorch. One
+    whose meaning cannot be kept is refused, or if a GRU, stays with a warning. The original is not changed.
     """
     if not isinstance(module, nn.Module):
         raise InvalidRequest(f"quantize takes an nn.Module, not {type(module).__name__}. See ragbag.load.")
     named = {name or "module": child for name, child in module.named_modules(remove_duplicate=False)}
-    found = {name: child for name, child in named.items() if _is_replaceable(child)}
+    found = {name: child for name, child in named.items() if _noun(child)}
+    grus = [name for name, child in found.items() if _noun(child) == "GRU"]
     patterns = [skip] if isinstance(skip, str) else skip
-    kept = {id(found[name]) for pattern in patterns for name in find_all(pattern, found, "skip")}
+    kept = {id(found[name]) for pattern in patterns for name in select(pattern, found, "skip", grus)}
     found = {name: child for name, child in found.items() if id(child) not in kept}
-    if not found:
-        raise InvalidRequest("the module has no nn.Embedding, nn.EmbeddingBag or nn.LSTM left to quantize.")
-    for name, child in found.items():
-        if fault := _why_not(child):
+    for name, child in list(found.items()):
+        fault = _why_not(child)
+        # Release 1 left every GRU in PyTorch, and what it accepted must still work.
+        if name in grus and (fault := fault or _bad_weights(child, name)):
+            warnings.warn(f"module {quoted(name)} stays in PyTorch: {fault}", stacklevel=2)
+            del found[name]
+        elif fault:
             raise InvalidRequest(
                 f"module {quoted(name)} cannot be quantized: {fault} To leave it in PyTorch, pass "
                 f"skip=[{quoted(name)}]."
             )
+    if not found:
+        raise InvalidRequest(
+            "the module has no nn.Embedding, nn.EmbeddingBag, nn.LSTM or nn.GRU left to quantize."
+        )
     dtypes = _dtypes(dtype, found)
     options = RunOptions(reduce_range=reduce_range, threads=threads)
     check_run_options(options)
@@ -67,13 +84,49 @@ def quantize(
     for name, child in found.items():
         if id(child) not in replacements:
             replacements[id(child)] = _replacement(child, name, dtypes[id(child)], options, tables)
-    # As deepcopy's memo, these take the originals' places everywhere, and no fp32 table is copied.
-    return copy.deepcopy(module, replacements).eval()
+    return _copy_with(module, replacements).eval()
 
 
-def _is_replaceable(module: nn.Module) -> bool:
+def _copy_with(module: _Module, replacements: Mapping[int, QuantizedModule[Any]]) -> _Module:
+    modules = dict(module.named_modules())
+    pairs = [(child, replacements[id(child)]) for child in modules.values() if id(child) in replacements]
+    weights = [
+        ReplacedWeight(drop_in._name, getattr(child, key), stand_in)
+        for child, drop_in in pairs
+        for key, stand_in in drop_in._weights.items()
+    ]
+    # In deepcopy's memo, these take the originals' places everywhere, and no fp32 table is copied.
+    memo: dict[int, Any] = dict(replacements)
+    for notice in redirect_holders(modules, weights, memo):
+        warnings.warn(notice, stacklevel=3)
+    result = copy.deepcopy(module, memo)
+    for child, drop_in in pairs:
+        for key, value in vars(child).items():  # what the user's own code attached
+            if not key.startswith("_") and not hasattr(drop_in, key):
+                vars(drop_in)[key] = copy.deepcopy(value, memo)
+    list_weights_where_none_are_left(result)
+    return result
+
+
+def _noun(module: nn.Module) -> str:
+    """Empty for a module that has no drop-in."""
     scripted = isinstance(module, torch.jit.ScriptModule) and getattr(module, "original_name", None)
-    return isinstance(module, _KINDS) or scripted in [kind.__name__ for kind in _KINDS]
+    return next(
+        (n for kind, n in _NOUNS.items() if isinstance(module, kind) or scripted == kind.__name__), ""
+    )
+
+
+def _rnn_arrays(module: nn.Module) -> dict[str, Any]:
+    arrays = {key: as_floats(weight, key) for key, weight in module.named_parameters(remove_duplicate=False)}
+    return dict(RnnWeights.of_cell(arrays).arrays) if isinstance(module, nn.GRUCell) else arrays
+
+
+def _bad_weights(module: nn.Module, name: str) -> str | None:
+    try:
+        checked_arrays(_rnn_arrays(module), name=name)
+    except CheckpointError as error:
+        return str(error)
+    return None
 
 
 def _why_not(module: nn.Module) -> str | None:
@@ -81,7 +134,7 @@ def _why_not(module: nn.Module) -> str | None:
         return "it is compiled by TorchScript. Quantize the Python module."
     if torch.nn.utils.parametrize.is_parametrized(module):
         return "its weight is parametrized. Call remove_parametrizations first."
-    base = next(kind for kind in _KINDS if isinstance(module, kind))
+    base = next(kind for kind in _NOUNS if isinstance(module, kind))
     added = [
         key
         for owner in (module, *type(module).__mro__)
@@ -95,7 +148,9 @@ def _why_not(module: nn.Module) -> str | None:
         return (
             "it has forward hooks, as pruning and weight_norm add, which may change its result. Remove them."
         )
-    own = module._flat_weights_names if isinstance(module, nn.LSTM) else ["weight"]
+    own = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"] if base is nn.GRUCell else ["weight"]
+    if isinstance(module, nn.RNNBase):
+        own = module._flat_weights_names
     held = [*module._parameters, *module._buffers, *module._modules]
     if extra := [key for key in held if key not in own]:
         return f"it also holds {listed(extra)}, which would be lost."
@@ -106,6 +161,8 @@ def _why_not(module: nn.Module) -> str | None:
             return f"its weights are on the device {weight.device}. Load them on the CPU."
         if type(weight) is not nn.Parameter or weight.layout != torch.strided:
             return f"its weight is a {type(weight).__name__}, not a plain dense parameter."
+        if is_freed(weight):
+            return "the storage of its weight has been freed. Gather the weights first."
         if not weight.is_floating_point() or not weight.numel():
             return f"its weight is {weight.dtype} of shape {tuple(weight.shape)}, but must hold floats."
     return None
@@ -115,36 +172,29 @@ def _dtypes(dtype: str | Mapping[str, str], modules: Mapping[str, nn.Module]) ->
     """The format of each module, by its identity, as one module may have several names."""
     stated: dict[int, str] = {}
     patterns = dtype if isinstance(dtype, Mapping) else {"*": dtype}
-    for name, value in assign(patterns, modules, "dtype").items():
-        if stated.setdefault(id(modules[name]), one_of("dtype", value, DTYPES)) != value:
+    for value in patterns.values():
+        one_of("dtype", value, DTYPES)
+    nouns = {name: _noun(module) for name, module in modules.items()}
+    for name, value in assign_dtypes(patterns, nouns).items():
+        if stated.setdefault(id(modules[name]), value) != value:
             raise InvalidRequest(
                 f"dtype gives {quoted(name)} another format than its other name. Give both one."
             )
-    tables = [name for name, module in modules.items() if not isinstance(module, nn.LSTM)]
-    check_lstm_dtypes(patterns, modules, tables)
     return {id(module): stated.get(id(module), "int8") for module in modules.values()}
 
 
 def _replacement(
     module: Any, name: str, dtype: str, options: RunOptions, tables: dict[object, PackedTable]
 ) -> QuantizedModule[Any]:
-    replacement: QuantizedModule[Any]
-    if isinstance(module, nn.LSTM):
-        arrays = {
-            key: as_floats(weight, key) for key, weight in module.named_parameters(remove_duplicate=False)
-        }
-        weights = quantize_lstm(arrays, "fp32" if dtype == "fp32" else "int8", name=name)
-        replacement = QuantizedLSTM(module, name, weights, options)
-    else:
-        tie = (id(module.weight), dtype, module.max_norm, module.norm_type)
-        if tie not in tables:
-            tables[tie] = _packed(module, name, dtype, resolve_threads(options.threads))
-        kind = QuantizedEmbedding if isinstance(module, nn.Embedding) else QuantizedEmbeddingBag
-        replacement = kind(module, name, tables[tie], options)
-    for key, value in vars(module).items():  # what the user's own code attached
-        if not key.startswith("_") and not hasattr(replacement, key):
-            setattr(replacement, key, copy.deepcopy(value))
-    return replacement
+    if _noun(module) != "table":
+        weights = quantize_rnn(_rnn_arrays(module), "fp32" if dtype == "fp32" else "int8", name=name)
+        drop_in = QuantizedGRUCell if isinstance(module, nn.GRUCell) else QuantizedRNN
+        return drop_in(module, name, weights, options)
+    tie = (id(module.weight), dtype, module.max_norm, module.norm_type)
+    if tie not in tables:
+        tables[tie] = _packed(module, name, dtype, resolve_threads(options.threads))
+    kind = QuantizedEmbedding if isinstance(module, nn.Embedding) else QuantizedEmbeddingBag
+    return kind(module, name, tables[tie], options)
 
 
 def _packed(module: nn.Embedding | nn.EmbeddingBag, name: str, dtype: str, threads: int) -> PackedTable:

@@ -1,12 +1,23 @@
 """A model's description, to and from its message."""
 
-from dataclasses import asdict, fields
+from dataclasses import MISSING, asdict, fields
 from typing import Any
 
-from ragbag.core.description import Description, Feature, LstmInfo, TableInfo
+from ragbag.core.description import (
+    COMPONENT_INFOS,
+    DenseInfo,
+    Description,
+    Feature,
+    GraphInfo,
+    KeysInfo,
+    TableInfo,
+    TensorInfo,
+)
 from ragbag.wire.generated import ragbag_pb2 as pb
 from ragbag.wire.limits import Limits
-from ragbag.wire.requests import POOLINGS
+from ragbag.wire.operators.lookup import POOLINGS
+
+_INFOS = {"tables": TableInfo, **COMPONENT_INFOS}
 
 
 def encode_description(
@@ -16,6 +27,7 @@ def encode_description(
         revision=description.revision,
         execution=pb.Execution(isa=description.isa, reduce_range=description.reduce_range, workers=workers),
         model=name,
+        placement=description.placement,
         limits=pb.DescribeResponse.Limits(
             max_message_bytes=limits.max_message_size,
             max_reply_bytes=limits.max_reply_size,
@@ -23,10 +35,9 @@ def encode_description(
             max_steps=limits.max_steps,
         ),
     )
-    for key, table in description.tables.items():
-        message.tables.add(name=key, **asdict(table))
-    for key, lstm in description.lstms.items():
-        message.lstms.add(name=key, **asdict(lstm))
+    for kind in _INFOS:
+        for key, info in getattr(description, kind).items():
+            getattr(message, kind).add(name=key, **asdict(info))
     for key, feature in description.features.items():
         message.features.add(
             name=key,
@@ -35,12 +46,19 @@ def encode_description(
             pooling_assumed=key in description.assumed_pooling,
             padding_id=feature.padding_id,
         )
+    for key, keys in description.keys.items():
+        message.keys.add(name=key, **asdict(keys))
+    if description.graph is not None:
+        message.graph.CopyFrom(_encode_graph(description.graph))
     return message
 
 
 def decode_description(message: pb.DescribeResponse) -> Description:
+    infos: dict[str, Any] = {
+        kind: _decode_infos(info, getattr(message, kind)) for kind, info in _INFOS.items()
+    }
     return Description(
-        tables={table.name: TableInfo(**_values(TableInfo, table)) for table in message.tables},
+        **infos,
         features={
             feature.name: Feature(
                 feature.table,
@@ -49,13 +67,60 @@ def decode_description(message: pb.DescribeResponse) -> Description:
             )
             for feature in message.features
         },
-        lstms={lstm.name: LstmInfo(**_values(LstmInfo, lstm)) for lstm in message.lstms},
         assumed_pooling=frozenset(feature.name for feature in message.features if feature.pooling_assumed),
         revision=message.revision,
+        placement=message.placement,
         isa=message.execution.isa,
         reduce_range=message.execution.reduce_range,
+        graph=_decode_graph(message.graph) if message.HasField("graph") else None,
+        keys={
+            keys.name: KeysInfo(
+                keys.kind, keys.count, keys.unknown_id if keys.HasField("unknown_id") else None, keys.nbytes
+            )
+            for keys in message.keys
+        },
     )
 
 
-def _values(info: Any, message: Any) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in fields(info)}
+def _encode_graph(graph: GraphInfo) -> pb.DescribeResponse.Graph:
+    message = pb.DescribeResponse.Graph(
+        runs_alone=graph.runs_alone, fault=graph.fault, id_limits=graph.id_limits
+    )
+    for entries, tensors in ((message.inputs, graph.inputs), (message.outputs, graph.outputs)):
+        for name, info in tensors.items():
+            shape = [{"free" if isinstance(size, str) else "fixed": size} for size in info.shape]
+            entries.add(name=name, **asdict(info) | {"shape": shape})
+    for name, layer in graph.dense.items():
+        message.dense.add(name=name, **asdict(layer))
+    return message
+
+
+def _decode_graph(message: pb.DescribeResponse.Graph) -> GraphInfo:
+    return GraphInfo(
+        {entry.name: _decode_tensor(entry) for entry in message.inputs},
+        {entry.name: _decode_tensor(entry) for entry in message.outputs},
+        _decode_infos(DenseInfo, message.dense),
+        runs_alone=message.runs_alone if message.HasField("runs_alone") else None,
+        fault=message.fault if message.HasField("fault") else None,
+        id_limits=dict(message.id_limits),
+    )
+
+
+def _decode_tensor(entry: pb.DescribeResponse.Graph.Tensor) -> TensorInfo:
+    shape = tuple(size.free if size.HasField("free") else size.fixed for size in entry.shape)
+    group = entry.group if entry.HasField("group") else None
+    return TensorInfo(entry.dtype, shape, entry.ragged, entry.weighted, group, tuple(entry.keys))
+
+
+def _decode_infos(info: type, entries: Any) -> dict[str, Any]:
+    """A field that has a default is optional on the wire."""
+    return {
+        entry.name: info(
+            **{
+                f.name: getattr(entry, f.name)
+                for f in fields(info)
+                if f.default is MISSING or entry.HasField(f.name)
+            }
+        )
+        for entry in entries
+    }

@@ -20,6 +20,10 @@ class RevisionMismatch(errors.Unavailable):
     reason = "REVISION_MISMATCH"
 
 
+class Unreachable(errors.Unavailable):
+    """The connection failed or was lost, so no server said why, and one may have run the request."""
+
+
 _KINDS = (
     RagbagError,
     errors.InvalidRequest,
@@ -69,20 +73,26 @@ def from_rpc_error(error: Any, address: str) -> RagbagError:
     if status == "DEADLINE_EXCEEDED":
         return too_late(address)
     if status == "UNAVAILABLE":
-        return errors.Unavailable(
-            f"cannot reach a server at {address}. Check that it runs, and that both ends agree on TLS. "
-            f"({details})"
-        )
+        return unreachable(address, details)
     if status == "UNIMPLEMENTED":
         return RagbagError(f"the server at {address} does not speak ragbag's protocol ({details}).")
     return RagbagError(f"the call to {address} failed with {status}: {details}")
 
 
 def from_stream_error(error: Any, address: str) -> RagbagError:
-    """As `from_rpc_error`, but a stream is cancelled when its server stops, so its calls may be retried."""
-    if error.code() is grpc.StatusCode.CANCELLED:
-        return errors.Unavailable(f"the server at {address} closed the stream.")
+    """As `from_rpc_error`, but the calls on a stream that was cut off may be retried."""
+    if error.code() is grpc.StatusCode.CANCELLED:  # as when its server stops
+        return Unreachable(f"the server at {address} closed the stream.")
+    # grpc.aio puts this in the place of the true status if a write was under way.
+    if error.code() is grpc.StatusCode.INTERNAL and not error.trailing_metadata():
+        return Unreachable(f"the stream to {address} broke ({error.details()}).")
     return from_rpc_error(error, address)
+
+
+def unreachable(address: str, cause: str) -> Unreachable:
+    return Unreachable(
+        f"cannot reach a server at {address}. Check that it runs, and that both ends agree on TLS. ({cause})"
+    )
 
 
 def too_late(address: str) -> errors.DeadlineExceeded:

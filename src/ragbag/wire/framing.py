@@ -3,17 +3,19 @@
 Serialized messages merge when joined, so a head that protobuf wrote may be followed by these fields.
 """
 
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from google.protobuf.message import DecodeError, Message
 from numpy.typing import NDArray
 
 from ragbag.core.errors import InvalidRequest
 
-_Message = TypeVar("_Message", bound=Message)
+_Choice = TypeVar("_Choice")
 
 # Pieces of one message, to be joined. Each is flat bytes, so len() is its size.
 Parts = list[bytes | memoryview]
+
+_PEEKED_FIELDS = 256
 
 
 def varint(value: int) -> bytes:
@@ -40,6 +42,21 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
     raise IndexError(position)
 
 
+def peek_string(data: bytes, number: int) -> str:
+    """A short string among a message's first fields, or "". It is a hint: nothing is validated."""
+    position = 0
+    with suppress(IndexError):
+        for _ in range(_PEEKED_FIELDS):
+            tag, position = read_varint(data, position)
+            value, position = read_varint(data, position)
+            if tag == number << 3 | 2:
+                return data[position : position + min(value, 1024)].decode(errors="replace")
+            if tag & 7 not in (0, 2):  # no request has a field of fixed width at its top
+                break
+            position += value if tag & 7 else 0
+    return ""
+
+
 def number_field(number: int, value: int) -> bytes:
     return bytes((number << 3,)) + varint(value)
 
@@ -57,8 +74,9 @@ def raw(array: NDArray[Any]) -> bytes | memoryview:
     return array.data.cast("B") if array.size and array.flags.c_contiguous else array.tobytes()
 
 
-def parse(kind: type[_Message], data: bytes) -> _Message:
-    try:
-        return kind.FromString(data)
-    except (DecodeError, UnicodeDecodeError):
-        raise InvalidRequest(f"the message is not a valid {kind.DESCRIPTOR.full_name}.") from None
+def enum_value(choices: tuple[_Choice, ...], number: int, what: str) -> _Choice:
+    if not 0 <= number < len(choices):
+        raise InvalidRequest(
+            f"this server does not know {what} number {number}. Use 0 to {len(choices) - 1}."
+        )
+    return choices[number]

@@ -1,9 +1,10 @@
 """What one request may hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from ragbag.core.errors import InvalidRequest
-from ragbag.core.requests import EncodeRequest, LookupRequest, Request
 
 DEFAULT_MESSAGE_SIZE = 64 << 20
 # Room for the fields around a reply's arrays, and the size up to which a stream's items share a message.
@@ -12,6 +13,9 @@ ENVELOPE_SIZE = 1 << 20
 LARGEST_MESSAGE_SIZE = 2**31 - 1 - ENVELOPE_SIZE
 MAX_FEATURES = 65_536
 MAX_CALLS_A_MESSAGE = 65_536
+# How often one field of a .proto may occur in a message, at all depths together. Open Inference takes three
+# inputs a feature.
+MAX_REPEATS = 4 * MAX_FEATURES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,18 @@ class Limits:
     max_ids: int = 8_000_000
     # Bounds the sequences too.
     max_steps: int = 1_000_000
+    # Set only in a copy for one message, by `parsing.shared_by_pieces`: the fields that it has held so far.
+    counted: Any = field(default=None, compare=False, repr=False)
+
+    @cached_property
+    def max_keys(self) -> int:
+        """The string keys that are parsed. Past a slight excess, a refusal cannot give their number."""
+        return min(max(self.max_ids, self.max_steps), LARGEST_MESSAGE_SIZE) + MAX_REPEATS
+
+    @cached_property
+    def max_numbers(self) -> int:
+        """The same for numbers: the ids, and a length for each."""
+        return 2 * self.max_keys
 
     def check_ids(self, count: int, what: str) -> None:
         if count > self.max_ids:
@@ -30,22 +46,6 @@ class Limits:
     def check_steps(self, count: int, what: str) -> None:
         if count > self.max_steps:
             raise past_limit(f"the request has {count} {what}", self.max_steps, "--max-steps")
-
-    def check(self, request: Request) -> int:
-        """Refuses a request that is too large. Returns roughly the bytes that it holds."""
-        if isinstance(request, LookupRequest):
-            ids, bags = len(request.bags.values), len(request.bags.lengths)
-            self.check_ids(ids, "ids")
-            self.check_ids(bags, "bags")
-            return 8 * (ids + bags)
-        if isinstance(request, EncodeRequest):
-            arrays = [array for array in (request.ids, request.vectors) if array is not None]
-            self.check_steps(sum(map(len, arrays)), "steps")
-            self.check_steps(len(request.lengths), "sequences")
-            return sum(array.nbytes for array in (*arrays, request.lengths, *(request.initial or ())))
-        excluded = 0 if request.exclude is None else len(request.exclude.values)
-        self.check_ids(excluded, "ids to exclude")
-        return request.queries.nbytes + 8 * excluded
 
 
 def past_limit(fact: str, limit: int, setting: str) -> InvalidRequest:

@@ -4,46 +4,43 @@ from collections.abc import Mapping
 from importlib import import_module
 
 from ragbag.core.errors import InvalidRequest, one_of
-from ragbag.core.requests import EncodeRequest, LookupRequest, TopKRequest
-from ragbag.runtime.operator import Operator, OperatorContext
+from ragbag.core.requests import OperatorTable, ScoreRequest, TopKRequest
+from ragbag.runtime.operators import OPERATORS
+from ragbag.runtime.operators.base import Operator, OperatorContext
+from ragbag.runtime.operators.graph_queries import GraphQueries
 
-_REQUESTS = {"lookup": LookupRequest, "encode": EncodeRequest, "top_k": TopKRequest}
+_NAMES = [spec.name for spec in OPERATORS.values()]
 
-# Imported when chosen, since FBGEMM brings torch.
-_OPERATORS = {
-    "native": {
-        "lookup": "backends.native:lookup_operator",
-        "encode": "encode:EncodeOperator",
-        "top_k": "top_k:TopKOperator",
-    },
-    "fbgemm": {"lookup": "backends.fbgemm:FbgemmLookup"},
-    "reference": {
-        "lookup": "backends.reference:ReferenceLookup",
-        "encode": "backends.reference:ReferenceEncode",
-        "top_k": "backends.reference:ReferenceTopK",
-    },
+# Each backend's operators, as classes of its module, which is imported when chosen: FBGEMM brings torch.
+# The native ones come from OPERATORS.
+_BACKENDS: dict[str, Mapping[str, str]] = {
+    "native": dict.fromkeys(_NAMES, ""),
+    "fbgemm": {"lookup": "FbgemmLookup"},
+    "reference": {"lookup": "ReferenceLookup", "encode": "ReferenceEncode", "top_k": "ReferenceTopK"},
 }
 
 
-def resolve_backends(backend: str | Mapping[str, str]) -> dict[str, str]:
+def _resolve_backends(backend: str | Mapping[str, str]) -> dict[str, str]:
     """A lone name stands for every operator that the backend has. The rest stay native."""
     if not isinstance(backend, Mapping):
-        backend = dict.fromkeys(_OPERATORS[one_of("backend", backend, _OPERATORS)], backend)
+        backend = dict.fromkeys(_BACKENDS[one_of("backend", backend, _BACKENDS)], backend)
     for operator, name in backend.items():
-        if (
-            one_of("a backend's operator", operator, _REQUESTS)
-            not in _OPERATORS[one_of("backend", name, _OPERATORS)]
-        ):
+        one_of("a backend's operator", operator, _NAMES)
+        if operator not in _BACKENDS[one_of("backend", name, _BACKENDS)]:
             raise InvalidRequest(
                 f'backend "{name}" cannot run {operator}. Use "native" or "reference" for it.'
             )
-    return {operator: backend.get(operator, "native") for operator in _REQUESTS}
+    return {operator: backend.get(operator, "native") for operator in _NAMES}
 
 
-def build_operators(backend: str | Mapping[str, str], context: OperatorContext) -> dict[type, Operator]:
-    operators = {}
-    for operator, name in resolve_backends(backend).items():
-        module, _, factory = _OPERATORS[name][operator].partition(":")
-        build = getattr(import_module(f"ragbag.runtime.{module}"), factory)
-        operators[_REQUESTS[operator]] = build(context)
+def build_operators(backend: str | Mapping[str, str], context: OperatorContext) -> OperatorTable[Operator]:
+    chosen, operators = _resolve_backends(backend), OperatorTable[Operator]()
+    for kind, spec in OPERATORS.items():
+        name, build = chosen[spec.name], spec.native
+        if name != "native":
+            build = getattr(import_module(f"{__name__}.{name}"), _BACKENDS[name][spec.name])
+        operators[kind] = build(context)
+    operators[TopKRequest] = GraphQueries(
+        operators[TopKRequest], operators[ScoreRequest], context.description, context.costs
+    )
     return operators

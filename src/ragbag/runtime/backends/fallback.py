@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,15 +13,8 @@ from ragbag.core.ragged import Ragged, split_features
 from ragbag.core.requests import LookupRequest, Request
 from ragbag.core.results import LookupResult, Result
 from ragbag.core.validation import resolve_features
-from ragbag.runtime.backends.native import lookup_operator
-from ragbag.runtime.operator import OperatorContext
-
-
-@dataclass(frozen=True)
-class PlainJob:
-    request: Request
-    cost: float
-    reply_bytes: int
+from ragbag.runtime.operators.base import CheckedJob, OperatorContext
+from ragbag.runtime.operators.lookup import blank_result, native_lookup
 
 
 class OneAtATime(ABC):
@@ -32,7 +24,7 @@ class OneAtATime(ABC):
         self._context = context
 
     @abstractmethod
-    def prepare(self, request: Any) -> PlainJob: ...
+    def prepare(self, request: Any) -> CheckedJob: ...
 
     @abstractmethod
     def _answer(self, request: Any) -> Result: ...
@@ -41,7 +33,7 @@ class OneAtATime(ABC):
         self.prepare(request)
         return self._answer(request)
 
-    def run(self, jobs: Sequence[PlainJob]) -> list[Result | RagbagError]:
+    def run(self, jobs: Sequence[CheckedJob]) -> list[Result | RagbagError]:
         results: list[Result | RagbagError] = []
         for job in jobs:
             try:
@@ -54,27 +46,24 @@ class OneAtATime(ABC):
 class FallbackLookup(OneAtATime):
     def __init__(self, context: OperatorContext) -> None:
         super().__init__(context)
-        self._validator = lookup_operator(context)
+        self._validator = native_lookup(context)
 
     @abstractmethod
     def _reduce(self, table: str, bags: Ragged, *, take_max: bool) -> Floats:
         """The weighted sum, or the maximum, of each bag. Every id is a row, and an empty bag gives zeros."""
 
-    def prepare(self, request: LookupRequest) -> PlainJob:
+    def prepare(self, request: LookupRequest) -> CheckedJob:
         job = self._validator.prepare(request)
-        return PlainJob(request, job.cost, job.reply_bytes)
+        return CheckedJob(request, job.cost, job.reply_bytes)
 
     def _answer(self, request: LookupRequest) -> LookupResult:
         features, layout = resolve_features(request, self._context.description)
-        arrays = {
-            key: self._pool(feature, bags, weighted=key not in request.unweighted)
-            for feature, (key, bags) in zip(features, split_features(request.bags), strict=True)
-        }
-        batch = request.bags.batch_size
-        matrix = np.hstack([np.empty((batch, 0), np.float32), *(arrays[key] for key in layout.columns)])
-        flat = np.concatenate([matrix.ravel(), *(arrays[key].ravel() for key in layout.unpooled)])
-        rows = [len(arrays[key]) for key in layout.unpooled]
-        return LookupResult(layout, flat, batch, rows, self._context.description.revision)
+        parts = list(split_features(request.bags))
+        counts = [len(bags.values) for _, bags in parts]
+        result = blank_result(layout, request.bags.batch_size, counts, self._context.description.revision)
+        for feature, (key, bags) in zip(features, parts, strict=True):
+            result[key][:] = self._pool(feature, bags, weighted=key not in request.unweighted)
+        return result
 
     def _pool(self, feature: Feature, bags: Ragged, *, weighted: bool) -> Floats:
         ids = bags.values.astype(np.int64)

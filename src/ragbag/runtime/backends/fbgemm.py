@@ -8,12 +8,13 @@ import numpy as np
 from ragbag.core.arrays import Bytes, Floats
 from ragbag.core.description import Feature
 from ragbag.core.errors import InvalidRequest, quoted
+from ragbag.core.extras import fbgemm_remedy
 from ragbag.core.ragged import Ragged
 from ragbag.core.requests import LookupRequest
 from ragbag.core.validation import resolve_features
 from ragbag.kernels.table import PackedTable
-from ragbag.runtime.backends.fallback import FallbackLookup, PlainJob
-from ragbag.runtime.operator import OperatorContext
+from ragbag.runtime.backends.fallback import FallbackLookup
+from ragbag.runtime.operators.base import CheckedJob, OperatorContext
 
 try:
     import torch
@@ -23,10 +24,7 @@ try:
         IntNBitTableBatchedEmbeddingBagsCodegen,
     )
 except (ImportError, OSError, AttributeError) as error:
-    raise InvalidRequest(
-        f'backend "fbgemm" cannot load FBGEMM ({error}). Install the [fbgemm] extra; '
-        "fbgemm-gpu-cpu 1.N needs torch 2.(N+5)."
-    ) from None
+    raise InvalidRequest(f'backend "fbgemm" cannot load FBGEMM ({error}). {fbgemm_remedy()}') from None
 
 _REMEDY = 'Use backend "native" or "reference".'
 
@@ -88,7 +86,7 @@ class FbgemmLookup(FallbackLookup):
             if table not in self._modules:
                 self._modules[table] = table_batched_operator([(name, table)])
 
-    def prepare(self, request: LookupRequest) -> PlainJob:
+    def prepare(self, request: LookupRequest) -> CheckedJob:
         features, _ = resolve_features(request, self._context.description)
         for name, feature in zip(request.bags.keys, features, strict=True):
             _refuse_max(name, feature)

@@ -1,18 +1,23 @@
 """Every operator in plain numpy, on the stored weights. Slow, and independent of our kernels."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ragbag.core.arrays import Floats, Ints
+from ragbag.core.masks import RowMask
 from ragbag.core.ragged import Ragged
 from ragbag.core.requests import EncodeRequest, TopKRequest
-from ragbag.core.results import State, TopK, state_bytes, top_k_bytes
-from ragbag.core.validation import check_encode_shapes, check_encode_values, check_top_k
-from ragbag.kernels.lstm_weights import LstmWeights
+from ragbag.core.results import State, TopK
+from ragbag.kernels.rnn import check_rnn_rows
+from ragbag.kernels.rnn_weights import RnnWeights
 from ragbag.kernels.table import PackedTable
-from ragbag.runtime.backends.fallback import FallbackLookup, OneAtATime, PlainJob
+from ragbag.runtime.backends.fallback import FallbackLookup, OneAtATime
+from ragbag.runtime.operators.base import CheckedJob
+from ragbag.runtime.operators.encode import check_encode, kept_steps, rnn_label
+from ragbag.runtime.operators.search_checks import check_top_k, query_vectors, refusing_overflow
 
 _Doubles = NDArray[np.float64]
 _SCAN_ROWS = 1 << 14
@@ -46,37 +51,42 @@ class ReferenceLookup(FallbackLookup):
 class ReferenceEncode(OneAtATime):
     """Activations stay in floating point, so `reduce_range` has no effect."""
 
-    def prepare(self, request: EncodeRequest) -> PlainJob:
-        lstm = check_encode_shapes(request, self._context.description)
-        check_encode_values(request, self._context.description)
-        batch, steps = len(request.lengths), int(request.lengths.sum())
-        nbytes = state_bytes(lstm, batch=batch, steps=steps, return_sequences=request.return_sequences)
-        cost = self._context.costs.lstm(lstm, steps=steps, batch=batch)
-        return PlainJob(request, cost.seconds, nbytes)
+    def prepare(self, request: EncodeRequest) -> CheckedJob:
+        return check_encode(request, self._context.description, self._context.costs)
 
     def _answer(self, request: EncodeRequest) -> State:
         model, parts = self._context.description, self._context.parts
-        weights = parts.lstms[request.lstm]
-        lstm = weights.info
+        request = kept_steps(request, model)
+        weights = parts.rnns[request.lstm]
+        rnn = weights.info
         vectors = request.vectors
         if request.table is not None and request.ids is not None:
             vectors = decode_rows(parts.tables[model.feature(request.table).table], request.ids)
-        x = np.asarray(vectors, np.float64).reshape(-1, lstm.input_size)
-        shape = (lstm.num_layers * lstm.directions, len(request.lengths))
-        h, c = np.zeros((*shape, lstm.output_size)), np.zeros((*shape, lstm.hidden_size))
-        if request.initial is not None:
-            h[:], c[:] = request.initial
-        for layer in range(lstm.num_layers):
-            cells = [
-                (layer * lstm.directions + d, f"_l{layer}" + "_reverse" * d) for d in range(lstm.directions)
-            ]
-            x = np.hstack([_run_cell(weights, suffix, x, request.lengths, h[i], c[i]) for i, suffix in cells])
+            check_rnn_rows(request.ids, vectors, rnn_label(request, model))
+        x, h, c = run_layers(weights, vectors, request.lengths, request.initial or ())
         output = x.astype(np.float32) if request.return_sequences else None
-        return State(h.astype(np.float32), c.astype(np.float32), output, model.revision, model.reduce_range)
+        last_c = c.astype(np.float32) if rnn.cell == "lstm" else None
+        return State(h.astype(np.float32), last_c, output, model.revision, model.reduce_range)
+
+
+def run_layers(
+    weights: RnnWeights, vectors: Floats | None, lengths: Ints, initial: Iterable[Floats | None] = ()
+) -> tuple[_Doubles, _Doubles, _Doubles]:
+    """The output at every step, and the last h and c."""
+    rnn = weights.info
+    x = np.asarray(vectors, np.float64).reshape(-1, rnn.input_size)
+    shape = (rnn.num_layers * rnn.directions, len(lengths))
+    h, c = np.zeros((*shape, rnn.output_size)), np.zeros((*shape, rnn.hidden_size))
+    for state, given in zip((h, c), initial, strict=False):
+        state[:] = 0 if given is None else given
+    for layer in range(rnn.num_layers):
+        cells = [(layer * rnn.directions + d, f"_l{layer}" + "_reverse" * d) for d in range(rnn.directions)]
+        x = np.hstack([_run_cell(weights, suffix, x, lengths, h[i], c[i]) for i, suffix in cells])
+    return x, h, c
 
 
 def _run_cell(
-    weights: LstmWeights, suffix: str, x: _Doubles, lengths: Ints, h: _Doubles, c: _Doubles
+    weights: RnnWeights, suffix: str, x: _Doubles, lengths: Ints, h: _Doubles, c: _Doubles
 ) -> _Doubles:
     """One direction of one layer. Updates `h` and `c`, and returns h at every step."""
     arrays = weights.arrays
@@ -84,9 +94,7 @@ def _run_cell(
     def matrix(name: str) -> Any:
         return arrays[name + suffix].astype(np.float64).T * arrays.get(f"{name}{suffix}_scale", 1.0)
 
-    from_input = (
-        x @ matrix("weight_ih") + arrays.get(f"bias_ih{suffix}", 0.0) + arrays.get(f"bias_hh{suffix}", 0.0)
-    )
+    from_input = x @ matrix("weight_ih") + arrays.get(f"bias_ih{suffix}", 0.0)
     recurrent = matrix("weight_hh")
     projection = matrix("weight_hr") if weights.info.proj_size else None
     ends = np.cumsum(lengths)
@@ -94,11 +102,25 @@ def _run_cell(
     for step in range(int(lengths.max(initial=0))):
         live = lengths > step
         at = (ends - 1 - step if suffix.endswith("_reverse") else ends - lengths + step)[live]
-        i, f, g, o = np.split(from_input[at] + h[live] @ recurrent, 4, axis=1)
-        c[live] = _sigmoid(f) * c[live] + _sigmoid(i) * np.tanh(g)
-        hidden = _sigmoid(o) * np.tanh(c[live])
+        from_state = h[live] @ recurrent + arrays.get(f"bias_hh{suffix}", 0.0)
+        if weights.info.cell == "gru":
+            hidden = _gru_step(from_input[at], from_state, h[live])
+        else:
+            hidden, c[live] = _lstm_step(from_input[at] + from_state, c[live])
         out[at] = h[live] = hidden if projection is None else hidden @ projection
     return out
+
+
+def _lstm_step(gates: _Doubles, c: _Doubles) -> tuple[_Doubles, _Doubles]:
+    i, f, g, o = np.split(gates, 4, axis=1)
+    c = _sigmoid(f) * c + _sigmoid(i) * np.tanh(g)
+    return _sigmoid(o) * np.tanh(c), c
+
+
+def _gru_step(from_input: _Doubles, from_state: _Doubles, h: _Doubles) -> _Doubles:
+    r, z, _ = np.split(_sigmoid(from_input + from_state), 3, axis=1)
+    last = 2 * h.shape[1]
+    return (1 - z) * np.tanh(from_input[:, last:] + r * from_state[:, last:]) + z * h
 
 
 def _sigmoid(x: _Doubles) -> _Doubles:
@@ -106,36 +128,41 @@ def _sigmoid(x: _Doubles) -> _Doubles:
 
 
 class ReferenceTopK(OneAtATime):
-    def prepare(self, request: TopKRequest) -> PlainJob:
-        table = self._context.description.tables[check_top_k(request, self._context.description).table]
-        count = len(request.queries)
-        cost = self._context.costs.scan(table, queries=count, k=request.k)
-        return PlainJob(request, cost.seconds, top_k_bytes(count, min(request.k, table.rows)))
+    def prepare(self, request: TopKRequest) -> CheckedJob:
+        return check_top_k(request, self._context.description, self._context.costs)
 
     def _answer(self, request: TopKRequest) -> TopK:
         model = self._context.description
         feature = model.feature(request.table)
-        table = self._context.parts.tables[feature.table]
-        exclude = request.exclude
+        tables = self._context.parts.tables
+        table, exclude = tables[feature.table], request.exclude
+        rows = np.arange(table.rows)
+        searched = rows != feature.padding_id
+        if (allow := request.allow) is not None:
+            searched &= allow.to_bools() if isinstance(allow, RowMask) else np.isin(rows, allow)
+        biases = np.zeros(table.rows, np.float32)
+        if request.bias is not None:
+            biases = decode_rows(tables[model.feature(request.bias).table], slice(None))[:, 0]
         excluded = np.split(exclude.values, np.cumsum(exclude.lengths)) if exclude is not None else None
         ids, scores = [np.empty(0, np.int64)], [np.empty(0, np.float32)]
-        for position, query in enumerate(request.queries):
-            allowed = np.arange(table.rows) != feature.padding_id
-            if excluded is not None:
-                allowed[excluded[position]] = False
-            score = _scores(table, query, cosine=request.metric == "cosine")
+        for position, query in enumerate(query_vectors(request)):
+            allowed = searched if excluded is None else searched & ~np.isin(rows, excluded[position])
+            score = _scores(table, query, biases, cosine=request.metric == "cosine")
             ranked = np.argsort(-score, kind="stable")
             ids.append(ranked[allowed[ranked]][: request.k])
             scores.append(score[ids[-1]])
         lengths = np.array([len(best) for best in ids[1:]], np.int64)
-        return TopK(np.concatenate(ids), np.concatenate(scores), lengths, model.revision)
+        found = TopK(np.concatenate(ids), np.concatenate(scores), lengths, model.revision)
+        return refusing_overflow(found, request)
 
 
-def _scores(table: PackedTable, query: Floats, *, cosine: bool) -> Floats:
+def _scores(table: PackedTable, query: Floats, biases: Floats, *, cosine: bool) -> Floats:
     scores = np.empty(table.rows, np.float32)
     vector = query.astype(np.float64)
     for start in range(0, table.rows, _SCAN_ROWS):
-        rows = decode_rows(table, slice(start, start + _SCAN_ROWS)).astype(np.float64)
+        some = slice(start, start + _SCAN_ROWS)
+        rows = decode_rows(table, some).astype(np.float64)
         norms = np.linalg.norm(rows, axis=1) * np.linalg.norm(vector) if cosine else np.ones(len(rows))
-        scores[start : start + _SCAN_ROWS] = (rows * vector).sum(axis=1) / np.where(norms > 0, norms, 1)
+        with np.errstate(over="ignore"):
+            scores[some] = (rows * vector).sum(axis=1) / np.where(norms > 0, norms, 1) + biases[some]
     return scores

@@ -1,111 +1,85 @@
 """The `inference.GRPCInferenceService` service."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
 from typing import Any
-
-import grpc
 
 from ragbag import __version__
 from ragbag.core.description import Description
 from ragbag.core.errors import NotFound, RagbagError, quoted
-from ragbag.core.results import Result
-from ragbag.runtime.batcher import as_ragbag_error
-from ragbag.server.handlers import abort
-from ragbag.server.open_inference.inference import (
-    VERSION,
-    Inference,
-    decode_inference,
-    encode_response,
-    model_metadata,
-)
-from ragbag.server.service import Service
-from ragbag.wire.framing import parse
+from ragbag.server.catalog import Catalog
+from ragbag.server.open_inference.inference import decode_inference, serialize_response
+from ragbag.server.open_inference.metadata import VERSION, model_config, model_metadata
+from ragbag.server.open_inference.stream import InferStreamHandler
+from ragbag.server.service import Call, Service
+from ragbag.server.traffic import Handler, Traffic
+from ragbag.server.transport.base import Rpc
+from ragbag.server.unary import UnaryMethod, Work, simple_method
 from ragbag.wire.generated import open_inference_pb2 as pb
-from ragbag.wire.requests import refuse_unknown_fields
+from ragbag.wire.parsing import parse, parse_known
 
 SERVICE = "inference.GRPCInferenceService"
+_MODEL_FIELD = pb.ModelInferRequest.MODEL_NAME_FIELD_NUMBER
 
 
-def open_inference_handler(service: Service) -> grpc.GenericRpcHandler:
-    adapter = _Adapter(service)
+def open_inference_methods(catalog: Catalog) -> dict[str, UnaryMethod]:
     simple: dict[str, Callable[[Any], Any]] = {
         "ServerLive": lambda _: pb.ServerLiveResponse(live=True),
-        "ServerReady": lambda _: pb.ServerReadyResponse(ready=service.ready),
+        "ServerReady": lambda _: pb.ServerReadyResponse(ready=catalog.ready),
         "ServerMetadata": lambda _: pb.ServerMetadataResponse(name="ragbag", version=__version__),
-        "ModelReady": adapter.model_ready,
-        "ModelMetadata": adapter.model_metadata,
+        "ModelReady": partial(_model_ready, catalog),
+        "ModelMetadata": partial(_described, model_metadata, catalog),
+        "ModelConfig": partial(_described, model_config, catalog),
     }
-    calls = {rpc: _simple(getattr(pb, f"{rpc}Request"), answer) for rpc, answer in simple.items()}
-    calls["ModelInfer"] = adapter.infer
-    handlers: dict[str, Any] = {rpc: grpc.unary_unary_rpc_method_handler(call) for rpc, call in calls.items()}
-    return grpc.method_handlers_generic_handler(SERVICE, handlers)
+    methods = {rpc: _simple(getattr(pb, f"{rpc}Request"), answer) for rpc, answer in simple.items()}
+    return methods | {"ModelInfer": UnaryMethod(partial(_infer, catalog), "unknown", _MODEL_FIELD)}
 
 
-def _simple(kind: Any, answer: Callable[[Any], Any]) -> Callable[[bytes, Any], Awaitable[bytes]]:
-    async def handle(data: bytes, context: Any) -> bytes:
-        try:
-            return bytes(answer(parse(kind, data)).SerializeToString())
-        except RagbagError as error:
-            await abort(context, error)
-
-    return handle
+def stream_handler(catalog: Catalog, traffic: Traffic) -> Callable[[Rpc], Handler]:
+    """For ModelStreamInfer."""
+    method = UnaryMethod(partial(_infer, catalog, streamed=True), "unknown", _MODEL_FIELD)
+    return partial(InferStreamHandler, method, catalog, traffic)
 
 
-class _Adapter:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+def _simple(kind: Any, answer: Callable[[Any], Any]) -> UnaryMethod:
+    return simple_method(lambda data: bytes(answer(parse(kind, data)).SerializeToString()))
 
-    def model_ready(self, message: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
-        try:
-            self._describe(message.name, message.version)
-        except RagbagError:
-            return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=True)
 
-    def model_metadata(self, message: pb.ModelMetadataRequest) -> pb.ModelMetadataResponse:
-        return model_metadata(self._describe(message.name, message.version), self._service.name)
+def _model_ready(catalog: Catalog, message: pb.ModelReadyRequest) -> pb.ModelReadyResponse:
+    try:
+        ready = _find(catalog, message.name, message.version).is_loaded and not catalog.is_stopping
+    except RagbagError:
+        ready = False
+    return pb.ModelReadyResponse(ready=ready)
 
-    async def infer(self, data: bytes, context: Any) -> bytes:
-        service = self._service
-        refusal: RagbagError | None = service.overload()
-        if refusal is None:
-            try:
-                inference, request_id = self._decode(data)
-            except Exception as error:
-                refusal = as_ragbag_error(error)
-        if refusal is not None:
-            service.count_refusal("unknown", refusal)
-            await abort(context, refusal)
-        limits = [limit for limit in (inference.timeout, context.time_remaining()) if limit is not None]
-        try:
-            results = await self._answer(inference, min(limits, default=None))
-        except Exception as error:
-            await abort(context, as_ragbag_error(error))
-        return encode_response(inference, results, service.name, request_id)
 
-    def _decode(self, data: bytes) -> tuple[Inference, str]:
-        message = parse(pb.ModelInferRequest, data)
-        refuse_unknown_fields(message)
-        model = self._describe(message.model_name, message.model_version)
-        return decode_inference(message, model, self._service.limits), message.id
+def _described(describe: Callable[[Description, str], Any], catalog: Catalog, message: Any) -> Any:
+    service = _find(catalog, message.name, message.version)
+    return describe(service.describe(), service.name)
 
-    async def _answer(self, inference: Inference, timeout: float | None) -> Sequence[Result]:
-        answers = [self._service.answer(request, timeout=timeout) for request in inference.requests]
-        if len(answers) == 1:
-            return [await answers[0]]
-        # The tasks take their first steps back to back, so one revision accepts them all.
-        tasks = [asyncio.create_task(answer) for answer in answers]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
 
-    def _describe(self, name: str, version: str) -> Description:
-        model = self._service.describe(name)
-        if version not in ("", VERSION):
-            raise NotFound(
-                f'there is no version {quoted(version)}. The model being served is always "{VERSION}".'
-            )
-        return model
+def _infer(catalog: Catalog, data: bytes, deadline: float, *, streamed: bool = False) -> Work:
+    message = parse_known(pb.ModelInferRequest, data, catalog.limits)
+    service, request_id = _find(catalog, message.model_name, message.model_version), message.id
+    with catalog.checking(service):
+        engine = service.engine()  # one revision answers all of its requests
+        inference = decode_inference(message, engine.description, catalog.limits)
+        if inference.timeout is not None:
+            deadline = min(deadline, monotonic() + inference.timeout)
+        checked = [service.check(request, engine, deadline) for request in inference.requests]
+
+    def reply(calls: Sequence[Call]) -> bytes:
+        results: list[Any] = [call.outcome for call in calls]
+        return serialize_response(inference, results, service.name, request_id, streamed=streamed)
+
+    return checked, reply
+
+
+def _find(catalog: Catalog, name: str, version: str) -> Service:
+    service = catalog.find(name)
+    if version not in ("", VERSION):
+        raise NotFound(
+            f'there is no version {quoted(version)}. The model being served is always "{VERSION}".'
+        )
+    return service

@@ -1,195 +1,211 @@
 """A ModelInfer message as core requests, and their results as its response."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
-from ragbag.core.arrays import Floats, Ints, as_floats, as_ints
-from ragbag.core.description import Description
-from ragbag.core.errors import InvalidRequest, listed, not_found, quoted
+from ragbag.core.arrays import Floats, as_floats, as_ints
+from ragbag.core.description import Description, RnnInfo
+from ragbag.core.errors import InvalidRequest, RagbagError, listed, quoted
+from ragbag.core.keys import flat_ids
 from ragbag.core.ragged import Ragged
-from ragbag.core.requests import EncodeRequest, Request, lookup_request
-from ragbag.core.results import LookupResult, Result, State
-from ragbag.server.open_inference.tensors import decode_inputs
-from ragbag.wire.framing import field_head, raw
+from ragbag.core.requests import (
+    EncodeRequest,
+    LookupRequest,
+    OperatorTable,
+    Request,
+    ScoreRequest,
+    TopKRequest,
+    lookup_request,
+    step_matrix,
+)
+from ragbag.core.requests.arguments import skips_out_of_range
+from ragbag.core.results import Result, State
+from ragbag.server.open_inference.metadata import VERSION, listed_outputs
+from ragbag.server.open_inference.parameters import Parameters, asked_outputs
+from ragbag.server.open_inference.scoring import decode_score
+from ragbag.server.open_inference.search import (
+    decode_search,
+    output_names,
+    search_outputs,
+    searched_feature,
+)
+from ragbag.server.open_inference.tensors import DATATYPE_OF, decode_inputs, raw_contents
+from ragbag.wire.errors import as_message
+from ragbag.wire.framing import field_head
 from ragbag.wire.generated import open_inference_pb2 as pb
 from ragbag.wire.limits import Limits
 
-VERSION = "1"
-
 _FEATURE_PARTS = ("ids", "lengths", "weights")
-_LSTM_PARTS = ("ids", "lengths", "vectors", "initial_h", "initial_c")
-# Triton's clients send these to ask for raw outputs, which is all that we write.
-_RAW_OUTPUTS, _RAW_OUTPUT = "binary_data_output", "binary_data"
-_RAW_OUTPUT_FIELD = 6
+_RNN_PARTS = ("ids", "lengths", "vectors", "initial_h", "initial_c")
+_RAW_OUTPUT_FIELD, _STREAMED_RESPONSE_FIELD = 6, 2
+# Tells Triton's clients that no more responses follow for this request.
+_FINAL = "triton_final_response"
 
 _Parts = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Inference:
-    """At most one lookup, and an encode for each LSTM."""
+    """A score, a search, or else at most one lookup and an encode for each recurrent layer."""
 
     requests: Sequence[Request]
     outputs: Sequence[str]
     timeout: float | None
 
 
-class _Parameters:
-    """Notes which parameters were read, so that none is ignored."""
-
-    def __init__(self, given: Mapping[str, pb.InferParameter]) -> None:
-        self._given = given
-        self._unread = set(given) - {_RAW_OUTPUTS}
-
-    def text(self, name: str, owner: str | None = None) -> str | None:
-        """`<owner>.<name>` if it is set, else `<name>`."""
-        if not self._given:
-            return None
-        keys = [name] if owner is None else [name, f"{owner}.{name}"]
-        values: list[str] = [self._read(key, "string_param") for key in keys if key in self._given]
-        return values[-1] if values else None
-
-    def timeout(self) -> float | None:
-        """Triton's limit on a request's time in the queue, which it gives in microseconds."""
-        if "timeout" not in self._given:
-            return None
-        microseconds: int = self._read("timeout", "int64_param", "uint64_param")
-        return microseconds / 1e6 or None
-
-    def refuse_unread(self) -> None:
-        if self._unread:
-            raise InvalidRequest(
-                f"the parameter {quoted(min(self._unread))} has no meaning in this request. Lookups take "
-                "pooling, <feature>.pooling and out_of_range; LSTMs on ids take table or <lstm>.table."
-            )
-
-    def _read(self, key: str, *kinds: str) -> Any:
-        self._unread.discard(key)
-        kind = self._given[key].WhichOneof("parameter_choice")
-        if kind is None or kind not in kinds:
-            raise InvalidRequest(f"the parameter {quoted(key)} must be set as {kinds[0]}.")
-        return getattr(self._given[key], kind)
-
-
 def decode_inference(message: pb.ModelInferRequest, model: Description, limits: Limits) -> Inference:
-    parameters, asked = _Parameters(message.parameters), _asked_outputs(message)
+    parameters = Parameters(message.parameters)
+    parts = len(model.features) + len(model.lstms) + len(model.grus)
+    most = max(3 * len(message.inputs), 4 * parts + (len(model.graph.outputs) if model.graph else 0))
+    asked, tensors = asked_outputs(message, most), decode_inputs(message, limits)
+    requests: list[Request]
+    if (searched := searched_feature(tensors, model, parameters)) is not None:
+        requests, offered = [decode_search(searched, tensors, model, parameters)], output_names(searched)
+    elif _is_score(tensors, model, parameters):
+        graph = model.runnable_graph()
+        requests = [decode_score(tensors, graph, parameters)]
+        offered = list(graph.outputs)
+    else:
+        requests, offered = _lookup_and_encodes(tensors, model, parameters, asked)
+    timeout = parameters.timeout()
+    parameters.refuse_unread()
+    if missing := asked.keys() - offered:
+        if not _asks_for_everything(asked, model):
+            raise InvalidRequest(
+                f"these inputs give no output {quoted(min(missing))}. They give: {listed(offered)}."
+            )
+        asked.clear()
+    return Inference(requests, list(asked) or offered, timeout)
+
+
+def _asks_for_everything(asked: Collection[str], model: Description) -> bool:
+    """perf_analyzer asks for every output in the metadata, though no request gives them all."""
+    found = set()
+    for name in listed_outputs(model):
+        if name not in asked:
+            return False
+        found.add(name)
+    return len(found) == len(asked)
+
+
+def _is_score(tensors: _Parts, model: Description, parameters: Parameters) -> bool:
+    """Names such as <feature>.ids mean the same whether or not the model has a graph."""
+    if parameters.flag("score"):
+        return True
+    if model.graph is None:
+        return False
+    for name in tensors:
+        owner, _, part = name.rpartition(".")
+        if not owner or part not in _FEATURE_PARTS + _RNN_PARTS:
+            return True
+        if name in model.graph.inputs and owner not in model.features and owner not in model.rnns:
+            return True
+    return False
+
+
+def _lookup_and_encodes(
+    tensors: _Parts, model: Description, parameters: Parameters, asked: Container[str]
+) -> tuple[list[Request], list[str]]:
+    """The requests, and the names of their outputs."""
     bags: dict[str, Ragged] = {}
     requests: list[Request] = []
     offered: list[str] = []
-    for owner, parts in _by_owner(decode_inputs(message, limits), model).items():
-        if _is_lstm(owner, parts, model, parameters):
+    for owner, parts in _by_owner(tensors, model).items():
+        if _is_rnn(owner, parts, model, parameters):
             stepwise = f"{owner}.output" in asked
-            requests.append(_encode_request(owner, parts, parameters, stepwise))
-            offered += [f"{owner}.{part}" for part in ("h", "c", "output")[: 2 + stepwise]]
+            requests.append(_encode_request(owner, model.rnn(owner), parts, parameters, stepwise))
+            offered += [f"{owner}.{part}" for part in (*model.rnn(owner).state_sizes, *["output"] * stepwise)]
         else:
             bags[owner] = _bags(owner, parts)
             offered.append(owner)
     if bags:
         pooling = {key: mode for key in bags if (mode := parameters.text("pooling", key)) is not None}
-        out_of_range = parameters.text("out_of_range")
-        requests.append(
-            lookup_request(bags, pooling or None, "error" if out_of_range is None else out_of_range)
-        )
-    timeout = parameters.timeout()
-    parameters.refuse_unread()
+        requests.append(lookup_request(bags, pooling or None, _out_of_range(parameters)))
     if len(set(offered)) < len(offered):
         raise InvalidRequest(
-            "a feature and an LSTM of this request have outputs of one name. Send them apart."
+            "a feature and a recurrent layer of this request have outputs of one name. Send them apart."
         )
-    if missing := asked.keys() - offered:
-        raise InvalidRequest(
-            f"these inputs give no output {quoted(min(missing))}. They give: {listed(offered)}."
-        )
-    return Inference(requests, list(asked) or offered, timeout)
+    return requests, offered
 
 
-def encode_response(
-    inference: Inference, results: Sequence[Result], model_name: str, request_id: str
+def _out_of_range(parameters: Parameters) -> str:
+    stated = parameters.text("out_of_range")
+    return "error" if stated is None else stated
+
+
+def _state_outputs(request: EncodeRequest, result: State, parameters: Any) -> Mapping[str, Floats]:
+    parameters["reduce_range"].bool_param = result.reduce_range
+    states = {"h": result.h, "c": result.c, "output": result.output}
+    return {f"{request.lstm}.{key}": value for key, value in states.items() if value is not None}
+
+
+# Each names the arrays of a request's result, and may set the response's parameters.
+_OUTPUTS: OperatorTable[Callable[[Any, Any, Any], _Parts]] = OperatorTable(
+    {
+        LookupRequest: lambda request, result, parameters: result,
+        EncodeRequest: _state_outputs,
+        TopKRequest: search_outputs,
+        ScoreRequest: lambda request, result, parameters: result,
+    }
+)
+
+
+def serialize_response(
+    inference: Inference,
+    results: Sequence[Result],
+    model_name: str,
+    request_id: str,
+    *,
+    streamed: bool = False,
 ) -> bytes:
+    """A ModelInferResponse, or if `streamed`, a ModelStreamInferResponse."""
     response = pb.ModelInferResponse(model_name=model_name, model_version=VERSION, id=request_id)
     response.parameters["revision"].string_param = results[0].revision
-    arrays: dict[str, Floats] = {}
+    if streamed:
+        response.parameters[_FINAL].bool_param = True
+    arrays: dict[str, NDArray[Any]] = {}
     for request, result in zip(inference.requests, results, strict=True):
-        if isinstance(result, LookupResult):
-            arrays.update(result)
-        elif isinstance(result, State) and isinstance(request, EncodeRequest):
-            response.parameters["reduce_range"].bool_param = result.reduce_range
-            states = {"h": result.h, "c": result.c, "output": result.output}
-            arrays.update(
-                {f"{request.lstm}.{key}": value for key, value in states.items() if value is not None}
-            )
+        arrays.update(_OUTPUTS[type(request)](request, result, response.parameters))
     contents: list[bytes | memoryview] = []
     for name in inference.outputs:
         array = arrays[name]
-        response.outputs.add(name=name, datatype="FP32", shape=array.shape)
-        contents += field_head(_RAW_OUTPUT_FIELD, array.nbytes), raw(array)
-    return b"".join((response.SerializeToString(), *contents))
+        response.outputs.add(name=name, datatype=DATATYPE_OF[array.dtype.name], shape=array.shape)
+        data = raw_contents(array)
+        contents += field_head(_RAW_OUTPUT_FIELD, len(data)), data
+    parts = [response.SerializeToString(), *contents]
+    head = field_head(_STREAMED_RESPONSE_FIELD, sum(map(len, parts))) if streamed else b""
+    return b"".join((head, *parts))
 
 
-def model_metadata(model: Description, name: str) -> pb.ModelMetadataResponse:
-    response = pb.ModelMetadataResponse(name=name, versions=[VERSION], platform="ragbag")
-    for tensors, key, datatype, shape in _tensors(model, response):
-        tensors.add(name=key, datatype=datatype, shape=shape)
-    return response
-
-
-def _tensors(
-    model: Description, response: pb.ModelMetadataResponse
-) -> Iterator[tuple[Any, str, str, list[int]]]:
-    inputs, outputs = response.inputs, response.outputs
-    for name in {**model.features, **model.lstms}:
-        yield inputs, f"{name}.ids", "INT64", [-1]
-        yield inputs, f"{name}.lengths", "INT64", [-1]
-        if feature := model.features.get(name):
-            yield inputs, f"{name}.weights", "FP32", [-1]
-            yield outputs, name, "FP32", [-1, model.tables[feature.table].dim]
-        if lstm := model.lstms.get(name):
-            yield inputs, f"{name}.vectors", "FP32", [-1, lstm.input_size]
-            for part, size in (("h", lstm.output_size), ("c", lstm.hidden_size)):
-                shape = [lstm.num_layers * lstm.directions, -1, size]
-                if not lstm.bidirectional:
-                    yield inputs, f"{name}.initial_{part}", "FP32", shape
-                yield outputs, f"{name}.{part}", "FP32", shape
-            yield outputs, f"{name}.output", "FP32", [-1, lstm.directions * lstm.output_size]
-
-
-def _asked_outputs(message: pb.ModelInferRequest) -> dict[str, None]:
-    asked: dict[str, None] = {}
-    for output in message.outputs:
-        if output.name in asked:
-            raise InvalidRequest(f"output {quoted(output.name)} is asked for twice.")
-        if len(asked) > 3 * len(message.inputs):
-            raise InvalidRequest(f"{len(message.inputs)} inputs cannot give {len(message.outputs)} outputs.")
-        if stray := set(output.parameters) - {_RAW_OUTPUT}:
-            raise InvalidRequest(
-                f"output {quoted(output.name)}: the parameter {quoted(min(stray))} is not supported. "
-                "Leave it out."
-            )
-        asked[output.name] = None
-    return asked
+def serialize_stream_error(error: RagbagError, request_id: str) -> bytes:
+    """It answers one request of a stream, which goes on."""
+    response = pb.ModelStreamInferResponse(error_message=as_message(error).message)
+    response.infer_response.id = request_id
+    response.infer_response.parameters[_FINAL].bool_param = True
+    return response.SerializeToString()
 
 
 def _by_owner(inputs: _Parts, model: Description) -> dict[str, dict[str, NDArray[Any]]]:
     owners: dict[str, dict[str, NDArray[Any]]] = {}
     for name, array in inputs.items():
         owner, _, part = name.rpartition(".")
-        if not owner or part not in _FEATURE_PARTS + _LSTM_PARTS:
+        if not owner or part not in _FEATURE_PARTS + _RNN_PARTS:
             raise InvalidRequest(
                 f"input {quoted(name)} must be named like <feature>.ids or <feature>.lengths."
             )
-        if owner not in model.features and owner not in model.lstms:
-            raise not_found("feature or LSTM", owner, [*model.features, *model.lstms])
+        if owner not in model.features and owner not in model.rnns:
+            raise model._feature_and_rnn_names.not_found("feature or recurrent layer", owner)
         owners.setdefault(owner, {})[part] = array
     return owners
 
 
-def _is_lstm(owner: str, parts: _Parts, model: Description, parameters: _Parameters) -> bool:
-    if owner in model.lstms and owner in model.features:
+def _is_rnn(owner: str, parts: _Parts, model: Description, parameters: Parameters) -> bool:
+    if owner in model.rnns and owner in model.features:
         return "vectors" in parts or parameters.text("table", owner) is not None
-    return owner in model.lstms
+    return owner in model.rnns
 
 
 def _check_parts(owner: str, parts: _Parts, allowed: Sequence[str], needed: Sequence[str]) -> None:
@@ -209,28 +225,28 @@ def _bags(feature: str, parts: _Parts) -> Ragged:
         raise InvalidRequest(f"feature {quoted(feature)}: {error}") from None
 
 
-def _encode_request(lstm: str, parts: _Parts, parameters: _Parameters, stepwise: bool) -> EncodeRequest:
-    def ints(part: str) -> Ints:
-        return as_ints(parts[part].reshape(-1), quoted(f"{lstm}.{part}"))
-
+def _encode_request(
+    rnn: str, info: RnnInfo, parts: _Parts, parameters: Parameters, stepwise: bool
+) -> EncodeRequest:
     def floats(part: str) -> Floats:
-        return as_floats(parts[part], quoted(f"{lstm}.{part}"))
+        return as_floats(parts[part], quoted(f"{rnn}.{part}"))
 
     continued = "initial_h" in parts or "initial_c" in parts
-    _check_parts(
-        lstm, parts, _LSTM_PARTS, ("lengths", "initial_h", "initial_c") if continued else ("lengths",)
-    )
+    initial = [f"initial_{part}" for part in info.state_sizes]
+    _check_parts(rnn, parts, ("ids", "lengths", "vectors", *initial), ("lengths", *initial * continued))
+    label = f"{info.cell.upper()} {quoted(rnn)}"
     if ("ids" in parts) == ("vectors" in parts):
-        raise InvalidRequest(f"LSTM {quoted(lstm)} takes either ids or vectors. Send one of those inputs.")
-    request = EncodeRequest(lstm, ints("lengths"), return_sequences=stepwise)
+        raise InvalidRequest(f"{label} takes either ids or vectors. Send one of those inputs.")
+    lengths = as_ints(parts["lengths"].reshape(-1), quoted(f"{rnn}.lengths"))
+    request = EncodeRequest(rnn, lengths, return_sequences=stepwise)
     if "ids" in parts:
-        request.ids, request.table = ints("ids"), parameters.text("table", lstm)
+        request.ids = flat_ids(parts["ids"].reshape(-1), quoted(f"{rnn}.ids"))
+        request.table = parameters.text("table", rnn)
         if request.table is None:
-            raise InvalidRequest(f'LSTM {quoted(lstm)} got ids. Name their table in the parameter "table".')
+            raise InvalidRequest(f'{label} got ids. Name their table in the parameter "table".')
+        request.skip_out_of_range = skips_out_of_range(_out_of_range(parameters))
     else:
-        request.vectors = floats("vectors")
-        if request.vectors.ndim != 2:
-            raise InvalidRequest(f"vectors must have shape (steps, input), not {request.vectors.shape}.")
+        request.vectors = step_matrix(floats("vectors"))
     if continued:
-        request.initial = floats("initial_h"), floats("initial_c")
+        request.initial = floats("initial_h"), floats("initial_c") if "initial_c" in parts else None
     return request

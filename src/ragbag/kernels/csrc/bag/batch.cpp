@@ -1,5 +1,6 @@
 #include "bag/batch.h"
 
+#include "bag/pooling.h"
 #include "base/isa.h"
 #include "base/thread_pool.h"
 
@@ -13,24 +14,6 @@ namespace {
 constexpr int kTasksPerThread = 8;
 
 double weight_of(Seconds seconds) { return seconds.compute + seconds.memory; }
-
-// Removes the first `bags` bags from `segment` and returns them.
-Segment take_front(Segment& segment, int64_t bags, const BagKernels& kernels) {
-  bool all_ones;
-  const int64_t sum = segment.lengths.data
-                          ? kernels.sum_lengths(segment.lengths, bags, segment.id_count, &all_ones)
-                          : lesser(bags, segment.id_count);
-  Segment front = segment;
-  front.bag_count = bags;
-  front.id_count = larger<int64_t>(sum, 0);
-  segment.bag_count -= bags;
-  segment.id_count -= front.id_count;
-  segment.ids = segment.ids.from(front.id_count);
-  if (segment.lengths.data) segment.lengths = segment.lengths.from(bags);
-  if (segment.weights) segment.weights += front.id_count;
-  segment.out += bags * segment.out_stride;
-  return front;
-}
 
 }  // namespace
 
@@ -126,7 +109,7 @@ std::vector<size_t> BagRequest::run(const std::vector<const BagRequest*>& reques
   task_starts.push_back(segments.size());
 
   parallel_for(task_starts.size() - 1, threads, [&](int64_t task) {
-    kernels.pool(segments.data() + task_starts[task], task_starts[task + 1] - task_starts[task]);
+    pool_segments(kernels, segments.data() + task_starts[task], task_starts[task + 1] - task_starts[task]);
   });
 
   std::vector<size_t> refused;

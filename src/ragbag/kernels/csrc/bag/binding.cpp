@@ -64,7 +64,7 @@ nb::list run_bags(const std::vector<const Job*>& jobs, int threads) {
   }
   std::vector<size_t> refused;
   {
-    nb::gil_scoped_release released;
+    Interruptible released;
     refused = BagRequest::run(requests, outs, threads);
   }
   for (size_t j : refused) results[j] = nb::none();

@@ -24,6 +24,8 @@ struct Segment {
 
 struct BagKernels {
   void (*pool)(Segment* segments, int64_t count);
+  // The same bits for a segment of one bag. It leaves off, with no result, once `should_stop` says so.
+  void (*pool_long_bag)(Segment& segment, bool (*should_stop)());
   // The sum, or -1 if a length is negative or above `limit`. `all_ones` tells whether each is one.
   int64_t (*sum_lengths)(IntView lengths, int64_t count, int64_t limit, bool* all_ones);
   bool (*all_below)(IntView ids, int64_t count, int64_t rows);

@@ -12,6 +12,7 @@ enum class Reduce { kSum, kWeightedSum, kMax };
 // A row of up to this many vectors is narrow: its totals stay in registers. Wider ones are kWide.
 constexpr int kNarrowVectors = 8;
 constexpr int kWide = 0;
+constexpr int64_t kIdsBetweenChecks = 1024;
 
 template <Reduce kReduce>
 RB_INLINE F32 identity() {
@@ -110,8 +111,9 @@ struct Totals<kFormat, kReduce, kWide> {
   }
 };
 
-template <Format kFormat, Reduce kReduce, int kVectors>
-void pool_segment(Segment& segment) {
+// A call in the loop would push a narrow row's totals out of registers, so only a wide kernel can stop.
+template <Format kFormat, Reduce kReduce, int kVectors, bool kStops = false>
+void pool_segment(Segment& segment, bool (*should_stop)() = nullptr) {
   // Local copies, which stores to the output cannot alias.
   const TableView table = segment.table;
   const IntView ids = segment.ids, lengths = segment.lengths;
@@ -131,6 +133,7 @@ void pool_segment(Segment& segment) {
     int64_t count = int64_t(lesser(uint64_t(lengths.data ? lengths[bag] : 1), uint64_t(id_count - i)));
     totals.begin(out);
     for (const int64_t end = i + count; i < end; ++i) {
+      if (kStops && RB_UNLIKELY(i % kIdsBetweenChecks == 0) && should_stop()) return;
       prefetcher.ahead_of<kRequests>(i, totals.lines(table));
       const int64_t id = ids[i];
       if (RB_UNLIKELY(uint64_t(id) >= uint64_t(table.rows) || id == padding_id)) {

@@ -39,6 +39,21 @@ void pool(Segment* segments, int64_t count) {
   }
 }
 
+template <Format kFormat>
+void pool_long_bag_as(Segment& segment, bool (*should_stop)()) {
+  if (segment.pooling == Pooling::kMax)
+    return pool_segment<kFormat, Reduce::kMax, kWide, true>(segment, should_stop);
+  if (segment.weights) return pool_segment<kFormat, Reduce::kWeightedSum, kWide, true>(segment, should_stop);
+  pool_segment<kFormat, Reduce::kSum, kWide, true>(segment, should_stop);
+}
+
+void pool_long_bag(Segment& segment, bool (*should_stop)()) {
+  constexpr void (*kByFormat[])(Segment&, bool (*)()) = {
+      pool_long_bag_as<Format::kFp32>, pool_long_bag_as<Format::kFp16>, pool_long_bag_as<Format::kInt8>,
+      pool_long_bag_as<Format::kInt4>};
+  kByFormat[static_cast<int>(segment.table.format)](segment, should_stop);
+}
+
 // The checks have no branches, so that the compiler vectorizes them. A value is in [0, top] when neither
 // it nor top - value has its sign bit set.
 template <class Int, class Unsigned>
@@ -87,6 +102,6 @@ bool all_finite(const float* values, int64_t count) {
 
 }  // namespace
 
-extern const BagKernels bag_kernels = {pool, sum_lengths, all_below, all_finite};
+extern const BagKernels bag_kernels = {pool, pool_long_bag, sum_lengths, all_below, all_finite};
 
 }  // namespace rb::RB_ISA

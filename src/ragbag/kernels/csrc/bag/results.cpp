@@ -42,10 +42,14 @@ void give_back(void* pointer) noexcept {
 
 }  // namespace
 
-nb::object new_result(int64_t size, float** data) {
+nb::object new_floats(int64_t size, float** data) {
   Block* block = take(size * sizeof(float));
-  nb::capsule owner(block, give_back);
   *data = reinterpret_cast<float*>(block + 1);
+  return nb::capsule(block, give_back);
+}
+
+nb::object new_result(int64_t size, float** data) {
+  const nb::object owner = new_floats(size, data);
   return nb::ndarray<nb::numpy, float, nb::ndim<1>>(*data, {size_t(size)}, owner).cast();
 }
 

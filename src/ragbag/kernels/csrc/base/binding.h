@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "base/types.h"
+#include "base/watch.h"
 
 namespace nb = nanobind;
 
@@ -26,6 +27,15 @@ inline IntView int_view(const IntArray& array) {
   require(wide || array.dtype() == nb::dtype<int32_t>(), "expected an int32 or int64 array");
   return {array.data(), wide};
 }
+
+// Releases the GIL for work that checks whether to stop. Ctrl-C stops it, and so does its thread's stop
+// check.
+class Interruptible {
+  static void ask_python();
+
+  Watch watch_{ask_python};  // first, so that an error that it holds is freed under the GIL
+  nb::gil_scoped_release released_;
+};
 
 // _native.Table, which keeps its storage alive.
 struct Table {

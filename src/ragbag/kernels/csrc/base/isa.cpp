@@ -1,5 +1,6 @@
 #include "base/isa.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
@@ -81,6 +82,17 @@ std::vector<Isa> detect() { return {Isa::kScalar}; }
 
 #endif
 
+// The build names those that its compiler does not know, with spaces between.
+bool is_left_out(const std::string& name) {
+  return std::string(" " RB_LEFT_OUT_ISAS " ").find(" " + name + " ") != std::string::npos;
+}
+
+std::vector<Isa> without_left_out(std::vector<Isa> isas) {
+  const auto is_absent = [](Isa isa) { return is_left_out(isa_name(isa)); };
+  isas.erase(std::remove_if(isas.begin(), isas.end(), is_absent), isas.end());
+  return isas;
+}
+
 Isa supported_isa_named(const std::string& name) {
   std::string choices;
   for (Isa isa : supported_isas()) {
@@ -89,7 +101,9 @@ Isa supported_isa_named(const std::string& name) {
   }
   const char* fault = "which is not the name of an ISA";
   for (const char* known : kNames) {
-    if (name == known) fault = "which this CPU lacks or its OS has not enabled";
+    if (name != known) continue;
+    fault = is_left_out(name) ? "which the compiler that built ragbag does not know"
+                              : "which this CPU lacks or its OS has not enabled";
   }
   std::string shown = name.substr(0, 60);
   for (char& c : shown) c = c >= ' ' && c <= '~' ? c : '?';
@@ -101,7 +115,7 @@ Isa supported_isa_named(const std::string& name) {
 const char* isa_name(Isa isa) { return kNames[static_cast<int>(isa)]; }
 
 const std::vector<Isa>& supported_isas() {
-  static const std::vector<Isa> found = detect();
+  static const std::vector<Isa> found = without_left_out(detect());
   return found;
 }
 

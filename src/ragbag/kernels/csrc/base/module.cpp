@@ -4,6 +4,7 @@
 
 #include "base/binding.h"
 #include "base/isa.h"
+#include "base/thread_pool.h"
 
 namespace rb {
 namespace {
@@ -48,5 +49,7 @@ NB_MODULE(_native, m) {
     for (Isa isa : supported_isas()) names.push_back(isa_name(isa));
     return names;
   });
+  m.def("use_pool", use_pool);
+  m.attr("LEFT_OUT_ISAS") = RB_LEFT_OUT_ISAS;
   for (auto bind : bindings()) bind(m);
 }

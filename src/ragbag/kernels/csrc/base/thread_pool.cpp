@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
 #include <system_error>
 #include <thread>
@@ -14,6 +15,8 @@
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
+
+#include "base/watch.h"
 
 namespace rb {
 namespace {
@@ -51,6 +54,7 @@ class DefaultFloatMode {
 
 // About what waking a sleeping thread costs, so spinning at most doubles the waste of either choice.
 constexpr std::chrono::microseconds kSpinTime{60};
+constexpr std::chrono::milliseconds kWaitTime{kMillisecondsBetweenAsks / 4};
 
 template <class Condition>
 bool spin_until(const Condition& holds) {
@@ -68,13 +72,26 @@ struct Work {
   void (*task)(const void*, int64_t);
   const void* context;
   int64_t count;
+  Watch* watch = nullptr;
   std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};
 
   void drain() {
     DefaultFloatMode mode;
-    for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(context, i);
+    try {
+      for (int64_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
+        if (i > 0) check_stop();
+        task(context, i);
+      }
+    } catch (...) {
+      next.store(count, std::memory_order_relaxed);
+      if (!failed.exchange(true)) error = std::current_exception();
+    }
   }
 };
+
+thread_local unsigned own_pool = 0;
 
 // The caller offers seats and starts at once. It waits only for helpers that took one, never for a wake-up.
 class Pool {
@@ -83,6 +100,7 @@ class Pool {
     std::unique_lock<std::mutex> owner(in_use_, std::try_to_lock);
     if (!owner) return false;
     grow_to(helpers);
+    work.watch = Watch::current();
     work_ = &work;
     finished_ = 0;
     seats_ = helpers;
@@ -92,7 +110,11 @@ class Pool {
     const auto all_finished = [&] { return finished_ == seated; };
     if (!spin_until(all_finished)) {
       std::unique_lock<std::mutex> lock(mutex_);
-      done_.wait(lock, all_finished);
+      while (!done_.wait_for(lock, kWaitTime, all_finished)) {
+        lock.unlock();
+        should_stop();  // only this thread can ask, and the helpers' tasks may be long
+        lock.lock();
+      }
     }
     return true;
   }
@@ -105,7 +127,8 @@ class Pool {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      for (; started_ < helpers; ++started_) std::thread([this] { help(); }).detach();
+      for (; started_ < helpers; ++started_)
+        std::thread([this, number = own_pool] { help(number); }).detach();
     } catch (const std::system_error&) {
       // At the thread limit, those that we have do the work.
     }
@@ -118,10 +141,11 @@ class Pool {
     while (count-- > 0) waiters.notify_one();
   }
 
-  void help() {
+  void help(unsigned number) {
 #if defined(__linux__)
     pthread_setname_np(pthread_self(), "ragbag-pool");
 #endif
+    own_pool = number;  // so that a task's own calls take no other pool
     const auto offered = [&] { return seats_ > 0; };
     for (;;) {
       if (!spin_until(offered)) {
@@ -132,6 +156,7 @@ class Pool {
       }
       int seats = seats_;
       if (seats > 0 && seats_.compare_exchange_strong(seats, seats - 1)) {
+        Watch::follow(work_->watch);
         work_->drain();
         ++finished_;
         wake(done_, 1);
@@ -146,18 +171,25 @@ class Pool {
   int started_ = 0;
 };
 
-// Never freed: its threads outlive static destructors, and a fork's child must not touch its locks.
-Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
-  return new Pool;
+constexpr unsigned kPools = 16;
+
+// Never freed: their threads outlive static destructors, and a fork's child must not touch their locks.
+Pool* pools = [] {
+  pthread_atfork(nullptr, nullptr, [] { pools = new Pool[kPools]; });
+  return new Pool[kPools];
 }();
 
 }  // namespace
 
+void use_pool(int number) { own_pool = static_cast<unsigned>(number) % kPools; }
+
 void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t), const void* context) {
   Work work{task, context, count};
   const int helpers = static_cast<int>(std::min<int64_t>(threads, count)) - 1;
-  if (helpers < 1 || !pool->try_run(work, helpers)) work.drain();
+  if (helpers < 1 || !pools[own_pool].try_run(work, helpers)) work.drain();
+  if (work.error) std::rethrow_exception(work.error);
+  // The caller may have been told to stop as it waited for helpers, who then finished.
+  if (helpers > 0) check_stop();
 }
 
 }  // namespace rb

@@ -7,7 +7,11 @@
 #include <cstddef>
 #include <cstdint>
 
+#if (defined(RB_EMULATED) || defined(__SANITIZE_ADDRESS__)) && defined(RB_AVX512)
+#define RB_INLINE inline  // emulated or instrumented operations are so long that inlining all takes minutes
+#else
 #define RB_INLINE inline __attribute__((always_inline))
+#endif
 #define RB_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define RB_UNROLL _Pragma("GCC unroll 16")
 
@@ -24,6 +28,8 @@ template <class T>
 RB_INLINE constexpr T larger(T a, T b) {
   return a > b ? a : b;
 }
+
+RB_INLINE constexpr int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
 
 template <class T>
 RB_INLINE T read_unaligned(const void* from) {

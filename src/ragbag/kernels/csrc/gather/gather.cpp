@@ -178,7 +178,7 @@ nb::object gather(nb::handle x, int64_t signed_dim, nb::handle positions, const 
   const int64_t step = (kItemsPerTask + unit - 1) / unit * unit;
   std::atomic<bool> failed{false};
   {
-    nb::gil_scoped_release released;
+    Interruptible released;
     parallel_for((flat.items() + step - 1) / step, threads, [&](int64_t task) {
       if (!failed && !run(task * step, lesser((task + 1) * step, flat.items()))) failed = true;
     });

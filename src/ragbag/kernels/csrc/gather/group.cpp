@@ -162,7 +162,7 @@ class Group {
   }
 
   bool run_tasks_by_width(int threads) const {
-    nb::gil_scoped_release released;
+    Interruptible released;
     std::vector<Task> tasks;
     tasks.reserve(members_.size());
     for (const Member& member : members_) member.task.split_into(tasks);

@@ -29,7 +29,7 @@ struct {
 } numpy;
 
 struct {
-  nb::handle tensor, parameter, is_neg, is_conj;
+  nb::handle tensor, parameter, is_neg, is_conj, storage_offset;
   const Exchange* exchange = nullptr;
 } torch;
 
@@ -71,8 +71,11 @@ bool is_exchangeable_tensor(nb::handle object) {
     const char* name = "dlpack_exchange_api";
     const auto* exchange = static_cast<const Exchange*>(
         PyCapsule_IsValid(capsule.ptr(), name) ? PyCapsule_GetPointer(capsule.ptr(), name) : nullptr);
-    torch = {keep(type), keep(module.attr("nn").attr("Parameter")), keep(type.attr("is_neg")),
+    torch = {keep(type),
+             keep(module.attr("nn").attr("Parameter")),
+             keep(type.attr("is_neg")),
              keep(type.attr("is_conj")),
+             keep(type.attr("storage_offset")),
              exchange && exchange->major == 1 && exchange->view_of ? exchange : nullptr};
   }
   return torch.exchange && (object.type().is(torch.tensor) || object.type().is(torch.parameter));
@@ -126,7 +129,6 @@ void Operand::open_tensor() {
       !is_supported_size(bytes) || view.ndim > kMaxAxes || (view.ndim && !view.strides)) {
     return;
   }
-  if (!view.data && !std::count(view.shape, view.shape + view.ndim, 0)) return;
   kind = static_cast<Kind>(view.dtype.code);
   data = static_cast<const uint8_t*>(view.data) + view.byte_offset;
   ndim = view.ndim;
@@ -135,6 +137,12 @@ void Operand::open_tensor() {
     strides[axis] = view.strides[axis] * bytes;
   }
   if (reinterpret_cast<uintptr_t>(data) % lesser(bytes, 8)) return;
+  // A freed or functionalized tensor has no memory. Its address is then just its offset, which is small.
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  if (address < uintptr_t{1} << 40 && !std::count(shape, shape + ndim, 0) &&
+      address == nb::cast<uintptr_t>(torch.storage_offset(object)) * bytes) {
+    return;
+  }
   // A lazily negated or conjugated view has other values in memory.
   if (torch.is_neg(object).is(Py_True) || (kind == Kind::Complex && torch.is_conj(object).is(Py_True)))
     return;

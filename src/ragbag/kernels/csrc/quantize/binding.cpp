@@ -52,10 +52,11 @@ int64_t quantize_rows(Array<const float, nb::ndim<2>> values, int format_index,
   const std::unique_ptr<Line[]> scratch(new Line[searched ? workers * dim : 0]);
   std::vector<int64_t> refused(workers, rows);
   std::atomic<int64_t> next_row{0};
-  nb::gil_scoped_release released;
+  Interruptible released;
   parallel_for(workers, threads, [&](int64_t worker) {
     float* own = searched ? scratch[worker * dim].lanes : nullptr;
     for (int64_t first; (first = next_row.fetch_add(step)) < rows;) {
+      check_stop();
       const int64_t row = quantize_piece(isa, format, values.data() + first * dim, lesser(step, rows - first),
                                          dim, out.data() + first * stride, own);
       if (row < 0) continue;

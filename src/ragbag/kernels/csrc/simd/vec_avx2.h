@@ -62,6 +62,14 @@ RB_INLINE Mask operator==(I32 a, I32 b) { return {_mm256_castsi256_ps(_mm256_cmp
 RB_INLINE F32 select(Mask m, F32 yes, F32 no) { return {_mm256_blendv_ps(no.raw, yes.raw, m.raw)}; }
 RB_INLINE unsigned mask_bits(Mask m) { return static_cast<unsigned>(_mm256_movemask_ps(m.raw)); }
 
+template <int kDistance>
+RB_INLINE F32 swap_lanes(F32 a) {
+  if constexpr (kDistance == 4) return {_mm256_permute2f128_ps(a.raw, a.raw, 1)};
+  constexpr int kOrder = kDistance == 2 ? 0x4e : 0xb1;
+  return {_mm256_shuffle_ps(a.raw, a.raw, kOrder)};
+}
+RB_INLINE float first_lane(F32 a) { return _mm_cvtss_f32(_mm256_castps256_ps128(a.raw)); }
+
 RB_INLINE I32 splat_int(int32_t x) { return {_mm256_set1_epi32(x)}; }
 RB_INLINE I32 load_int(const void* p) { return {_mm256_loadu_si256(static_cast<const __m256i*>(p))}; }
 RB_INLINE void store(void* p, I32 a) { _mm256_storeu_si256(static_cast<__m256i*>(p), a.raw); }

@@ -42,6 +42,13 @@ RB_INLINE Mask operator==(I32 a, I32 b) { return {_mm512_cmpeq_epi32_mask(a.raw,
 RB_INLINE F32 select(Mask m, F32 yes, F32 no) { return {_mm512_mask_blend_ps(m.raw, no.raw, yes.raw)}; }
 RB_INLINE unsigned mask_bits(Mask m) { return m.raw; }
 
+template <int kDistance>
+RB_INLINE F32 swap_lanes(F32 a) {
+  const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+  return {_mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(kDistance)), a.raw)};
+}
+RB_INLINE float first_lane(F32 a) { return _mm_cvtss_f32(_mm512_castps512_ps128(a.raw)); }
+
 RB_INLINE I32 splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
 RB_INLINE I32 load_int(const void* p) { return {_mm512_loadu_si512(p)}; }
 RB_INLINE void store(void* p, I32 a) { _mm512_storeu_si512(p, a.raw); }

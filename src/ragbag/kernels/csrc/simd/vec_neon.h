@@ -53,6 +53,12 @@ RB_INLINE F32 abs(F32 a) { return {vabsq_f32(a.raw)}; }
 RB_INLINE F32 max(F32 a, F32 b) { return select(a > b, a, b); }
 RB_INLINE F32 min(F32 a, F32 b) { return select(b > a, a, b); }
 
+template <int kDistance>
+RB_INLINE F32 swap_lanes(F32 a) {
+  return {kDistance == 2 ? vextq_f32(a.raw, a.raw, 2) : vrev64q_f32(a.raw)};
+}
+RB_INLINE float first_lane(F32 a) { return vgetq_lane_f32(a.raw, 0); }
+
 RB_INLINE uint32x4_t unsigned_lanes(I32 a) { return vreinterpretq_u32_s32(a.raw); }
 RB_INLINE I32 signed_lanes(uint32x4_t a) { return {vreinterpretq_s32_u32(a)}; }
 

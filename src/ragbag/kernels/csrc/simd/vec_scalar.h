@@ -43,6 +43,13 @@ RB_INLINE F32 select(Mask m, F32 yes, F32 no) { return m.raw ? yes : no; }
 // Bit i is lane i.
 RB_INLINE unsigned mask_bits(Mask m) { return m.raw; }
 
+// Lane i takes lane i ^ kDistance, a power of two below kLanes.
+template <int kDistance>
+RB_INLINE F32 swap_lanes(F32 a) {
+  return a;
+}
+RB_INLINE float first_lane(F32 a) { return a.raw; }
+
 RB_INLINE I32 splat_int(int32_t x) { return {x}; }
 RB_INLINE I32 load_int(const void* p) { return {read_unaligned<int32_t>(p)}; }
 RB_INLINE void store(void* p, I32 a) { write_unaligned(p, a.raw); }

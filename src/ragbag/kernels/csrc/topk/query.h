@@ -15,22 +15,27 @@ class Query {
 
   const double* values() const { return values_.data(); }
   bool cosine() const { return cosine_; }
-  // With a threshold that keeps every row.
+  bool is_zero() const { return squared_norm_ == 0; }
+  // With a threshold that keeps every row, and no room for candidates.
   Probe probe() const;
-  // The probe's threshold that drops only rows which cannot score above `score`.
+  // The probe's threshold that drops only rows which score below `score`, so not those that tie.
   float threshold_for(float score) const;
-  float score(const ExactSums& sums) const;
+  // The least score of a row whose lower bound is this.
+  float least_score(float lower) const;
+  float score(const ExactSums& sums, float bias) const;
 
  private:
   void prepare_for_floats(double largest);
   void prepare_for_codes(double largest, double absolute_sum);
+  double bound_scale() const;
 
   Format format_;
   int64_t dim_;
   bool cosine_;
   std::vector<float> given_;
   std::vector<double> values_;
-  std::vector<uint32_t> words_;
+  std::vector<uint32_t> words_, planes_, digits_;
+  int64_t plane_words_;
   double squared_norm_ = 0;
   // A probe is the query times this.
   double gain_ = 1;

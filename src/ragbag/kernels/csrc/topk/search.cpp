@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
+#include <deque>
 #include <memory>
 
 #include "base/thread_pool.h"
+#include "base/watch.h"
+#include "topk/selector.h"
 
 namespace rb {
 namespace {
@@ -13,166 +15,215 @@ namespace {
 // Enough that unpacking a tile costs little beside screening it, and few enough that the probes stay in
 // cache.
 constexpr int64_t kQueriesPerScan = 64;
-// Long enough for prefetching to pay, and short enough that threads finish together.
-constexpr int64_t kBlockBytes = 256 << 10;
+// A scan takes fewer queries if they ask for more rows than this in all, which bounds its memory.
+constexpr int64_t kHitsPerScan = 1 << 20;
+// A thread is worth waking for this much of the table.
+constexpr int64_t kBytesPerThread = 256 << 10;
+// Few enough for long streams, and enough that threads finish together.
+constexpr int64_t kBlocksPerThread = 16;
+// Rows are listed this many at a time, so that the list stays in the first cache.
+constexpr int64_t kListedRows = 512;
+constexpr int64_t kRowsBetweenChecks = 128 * kMaxTileRows;
+// Reading a row takes about as long as screening it against this many probes.
+constexpr double kReadingCost = 4;
+// Jumping over rows takes about as long as reading so many bytes of a stream.
+constexpr double kBytesPerGap = 400;
 
-struct Hit {
-  float score;
-  int64_t row;
+// Searches that read some rows together. Those rows include all that any of them allows.
+struct Scan {
+  const RowSet* rows;
+  std::vector<Search*> searches;
 };
 
-constexpr auto better = [](const Hit& a, const Hit& b) {
-  return a.score > b.score || (a.score == b.score && a.row < b.row);
-};
-
-// The best hits of one search so far. Once full, they form a heap with the worst on top.
-class Best {
- public:
-  explicit Best(int64_t capacity) : capacity_(capacity) { hits_.reserve(capacity); }
-
-  // Says whether the score to beat has changed.
-  bool offer(const Hit& hit) {
-    if (hits_.size() < capacity_) {
-      hits_.push_back(hit);
-      if (hits_.size() < capacity_) return false;
-      std::make_heap(hits_.begin(), hits_.end(), better);
-      return true;
-    }
-    if (!better(hit, hits_.front())) return false;
-    size_t hole = 0;
-    for (size_t child; (child = 2 * hole + 1) < capacity_; hole = child) {
-      if (child + 1 < capacity_) child += better(hits_[child], hits_[child + 1]);
-      if (!better(hit, hits_[child])) break;
-      hits_[hole] = hits_[child];
-    }
-    hits_[hole] = hit;
-    return true;
-  }
-
-  float worst_score() const { return hits_.front().score; }
-  std::vector<Hit>& hits() { return hits_; }
-
- private:
-  size_t capacity_;
-  std::vector<Hit> hits_;
-};
-
-// One thread's part of a scan. It must see rows in rising order: the screen drops rows that could only tie.
+// One thread's part of a scan.
 class Scanner {
  public:
-  Scanner(const TopKKernels& kernels, const TableView& table, const Search* searches, int64_t count)
-      : kernels_(kernels), table_(table), searches_(searches), decoded_(table.dim + kPartialSums) {
+  Scanner(const SearchedTable& table, const Scan& scan)
+      : kernels_(table.kernels), set_(*scan.rows), probes_(scan.searches.size()) {
+    const TableView& rows = table.rows;
     bool needs_norms = false;
-    best_.reserve(count);
-    for (int64_t i = 0; i < count; ++i) {
-      best_.emplace_back(searches[i].count);
-      probes_.push_back(searches[i].query.probe());
-      needs_norms |= searches[i].query.cosine();
+    selectors_.reserve(probes_.size());
+    for (size_t i = 0; i < probes_.size(); ++i) {
+      selectors_.emplace_back(table, *scan.searches[i], probes_[i], scratch_);
+      needs_norms |= probes_[i].cosine;
     }
-    if (table.dim > kMaxScreenedDim) return;
-    size_t floats = 2 * kernels.tile_rows * (table.dim + 32), space = 4 * floats + kCacheLine;
-    scratch_.resize(space / 4);
-    last_tile_.resize(kernels.tile_rows * table.stride + kChunkBytes);
-    void* aligned = scratch_.data();
+    if (rows.dim > kMaxScreenedDim) return;
+    // The screen would read past the end of the table from its last rows.
+    screened_rows_ = larger<int64_t>(rows.rows - (kOverreadBytes + rows.stride - 1) / rows.stride, 0);
+    size_t floats = 2 * kernels_.tile_rows * (rows.dim + 32), space = 4 * floats + kCacheLine;
+    panel_.reset(new float[space / 4]);
+    void* aligned = panel_.get();
     std::align(kCacheLine, 4 * floats, aligned, space);
-    screen_ = {table.format, table.dim, probes_.data(), count, needs_norms, static_cast<float*>(aligned)};
+    screen_ = {rows,           table.biases,
+               probes_.data(), int64_t(probes_.size()),
+               needs_norms,    static_cast<float*>(aligned)};
   }
 
-  void scan(int64_t first, int64_t stop) {
-    for (; first < stop; first += kernels_.tile_rows) {
-      if (screen_.probes && !kernels_.screen(screen_, readable_tile(first))) continue;
-      const uint64_t present = ~uint64_t{0} >> (64 - lesser<int64_t>(kernels_.tile_rows, stop - first));
+  void scan(int64_t start, int64_t stop) {
+    const int64_t end = std::clamp(screened_rows_, start, stop);
+    // A run of all rows needs no list, but for its last few.
+    const int64_t run = set_.is_all() ? (end - start) / kMaxTileRows * kMaxTileRows : 0;
+    screen({nullptr, start, run / kStreams}, run);
+    RowCursor cursor(set_, start + run, end);
+    while ((listed_ += cursor.fill(list_ + listed_, kListedRows - listed_)) >= kListedRows) {
+      screen_listed((listed_ - kLookaheadRows) / kMaxTileRows * kMaxTileRows);
+    }
+    for (int64_t row = larger(screened_rows_, start); row < stop; ++row) {
+      if (!set_.contains(row)) continue;
+      check_stop();
+      for (Selector& selector : selectors_) selector.add_unscreened(row);
+    }
+  }
+
+  void finish() {
+    std::fill_n(list_ + listed_, kMaxTileRows + kLookaheadRows, 0);
+    screen_listed(listed_);
+    for (Selector& selector : selectors_) {
+      check_stop();
+      selector.finish();
+    }
+  }
+
+  const std::vector<Hit>& hits(size_t search) const { return selectors_[search].hits(); }
+
+ private:
+  void screen(const RowOrder& order, int64_t count) {
+    for (int64_t done = 0; done < count;) {
+      check_stop();
+      done = kernels_.screen(screen_, order, done, lesser(done + kRowsBetweenChecks, count));
       for (size_t i = 0; i < probes_.size(); ++i) {
-        uint64_t rows = screen_.probes ? probes_[i].survivors & present : present;
-        for (; rows; rows &= rows - 1) consider(i, first + __builtin_ctzll(rows));
+        if (probes_[i].found.count >= probes_[i].found.limit) selectors_[i].make_room();
       }
     }
   }
 
-  Best& best(int64_t search) { return best_[search]; }
-
- private:
-  // The screen reads whole tiles and a little more, so the table's end is screened from a copy.
-  const uint8_t* readable_tile(int64_t first) {
-    const uint8_t* tile = table_.data + first * table_.stride;
-    const size_t left = (table_.rows - first) * table_.stride;
-    if (left >= last_tile_.size()) return tile;
-    std::memcpy(last_tile_.data(), tile, left);
-    return last_tile_.data();
-  }
-
-  void consider(size_t i, int64_t row) {
-    const Search& search = searches_[i];
-    if (std::binary_search(search.excluded.begin(), search.excluded.end(), row)) return;
-    const Query& query = search.query;
-    const ExactSums sums = kernels_.exact_sums(table_, row, query.values(), query.cosine(), decoded_.data());
-    if (best_[i].offer({query.score(sums), row})) {
-      probes_[i].threshold = query.threshold_for(best_[i].worst_score());
-    }
+  // Takes the first `count` rows off the list.
+  void screen_listed(int64_t count) {
+    screen({list_, 0, 0}, count);
+    if (count) listed_ = std::copy(list_ + count, list_ + listed_, list_) - list_;
   }
 
   const TopKKernels& kernels_;
-  const TableView& table_;
-  const Search* searches_;
-  std::vector<Best> best_;
+  const RowSet& set_;
   std::vector<Probe> probes_;
-  std::vector<float> decoded_, scratch_;
-  std::vector<uint8_t> last_tile_;
+  SelectorScratch scratch_;
+  std::vector<Selector> selectors_;
+  std::unique_ptr<float[]> panel_;
   Screen screen_{};
+  int64_t screened_rows_ = 0, listed_ = 0;
+  int64_t list_[kListedRows + RowCursor::kSpareRows + kMaxTileRows + kLookaheadRows];
 };
 
-void write_merged(std::vector<Scanner>& scanners, int64_t index, const Search& search) {
-  Best& best = scanners.front().best(index);
-  for (size_t other = 1; other < scanners.size(); ++other) {
-    for (const Hit& hit : scanners[other].best(index).hits()) best.offer(hit);
-  }
-  std::vector<Hit>& hits = best.hits();
-  std::sort(hits.begin(), hits.end(), better);
-  for (size_t rank = 0; rank < hits.size(); ++rank) {
-    search.ids[rank] = hits[rank].row;
-    search.scores[rank] = hits[rank].score;
+// Merges each scanner's hits, from the back, into those that the search has so far.
+void write_merged(const std::deque<Scanner>& scanners, size_t index, Search& search) {
+  for (const Scanner& scanner : scanners) {
+    const std::vector<Hit>& hits = scanner.hits(index);
+    int64_t old = search.length, fresh = hits.size();
+    search.length = lesser(old + fresh, search.k);
+    while (fresh > 0) {
+      const int64_t rank = old + fresh - 1;
+      const bool is_old = old > 0 && better(hits[fresh - 1], {search.scores[old - 1], search.ids[old - 1]});
+      const Hit hit = is_old ? Hit{search.scores[old - 1], search.ids[old - 1]} : hits[fresh - 1];
+      --(is_old ? old : fresh);
+      if (rank >= search.k) continue;
+      search.ids[rank] = hit.row;
+      search.scores[rank] = hit.score;
+    }
   }
 }
 
-void scan_together(const TopKKernels& kernels, const TableView& table, const Search* searches, int64_t count,
-                   int threads) {
+// All rows tie at zero, so the first ones win.
+void answer_zero_query(int64_t rows, Search& search) {
+  const RowSet& allowed = *search.allowed;
+  for (int64_t row = allowed.next(0); row < rows && search.length < search.k; row = allowed.next(row + 1)) {
+    if (holds(search.excluded, row)) continue;
+    search.ids[search.length] = row;
+    search.scores[search.length++] = 0;
+  }
+}
+
+void run_scan(const SearchedTable& table, Scan& scan, int threads) {
+  const int64_t rows = table.rows.rows;
   int64_t most = 1;
-  for (int64_t i = 0; i < count; ++i) most = larger(most, searches[i].count);
-  const int64_t block_rows = larger<int64_t>(kBlockBytes / table.stride / 64, 1) * 64;
-  // Each scanner collects a full answer, which is a waste unless its share of the rows is far larger.
-  const int64_t worthwhile = table.rows / larger(block_rows, 16 * most);
-  const int64_t scanner_count = larger<int64_t>(lesser<int64_t>(threads, worthwhile), 1);
-  std::vector<Scanner> scanners;
-  scanners.reserve(scanner_count);
-  for (int64_t i = 0; i < scanner_count; ++i) scanners.emplace_back(kernels, table, searches, count);
-  std::atomic<int64_t> next_row{0};
-  parallel_for(scanner_count, threads, [&](int64_t i) {
-    for (int64_t first; (first = next_row.fetch_add(block_rows)) < table.rows;) {
-      scanners[i].scan(first, lesser(first + block_rows, table.rows));
+  std::vector<Search*> searches;
+  for (Search* search : scan.searches) {
+    search->query.prepare();
+    if (search->query.is_zero() && !table.biases) {
+      answer_zero_query(rows, *search);
+    } else {
+      searches.push_back(search);
+      most = larger(most, search->k);
     }
+  }
+  if (searches.empty()) return;
+  scan.searches = searches;
+  // Each scanner collects a full answer, which is a waste unless its share of the rows is far larger.
+  const int64_t worthwhile = scan.rows->size() / larger(kBytesPerThread / table.rows.stride, 16 * most);
+  const int64_t count = std::clamp<int64_t>(worthwhile, 1, threads);
+  const int64_t block_rows = round_up(rows / (count == 1 ? 1 : count * kBlocksPerThread) + 1, 64);
+  std::deque<Scanner> scanners;
+  for (int64_t i = 0; i < count; ++i) scanners.emplace_back(table, scan);
+  std::atomic<int64_t> next_row{0};
+  parallel_for(count, threads, [&](int64_t i) {
+    for (int64_t first; (first = next_row.fetch_add(block_rows)) < rows;) {
+      scanners[i].scan(first, lesser(first + block_rows, rows));
+    }
+    scanners[i].finish();
   });
-  parallel_for(count, threads, [&](int64_t i) { write_merged(scanners, i, searches[i]); });
+  parallel_for(searches.size(), count, [&](int64_t i) { write_merged(scanners, i, *searches[i]); });
+}
+
+// Cuts a scan into equal ones of a size that suits the cache.
+void add_scans(const Scan& whole, std::vector<Scan>& scans) {
+  int64_t most = 1;
+  for (const Search* search : whole.searches) most = larger(most, search->k);
+  const int64_t count = whole.searches.size(),
+                size = std::clamp<int64_t>(kHitsPerScan / most, 1, kQueriesPerScan);
+  const int64_t parts = (count + size - 1) / size;
+  const auto first = whole.searches.begin();
+  for (int64_t i = 0; i < parts; ++i) {
+    scans.push_back({whole.rows, {first + count * i / parts, first + count * (i + 1) / parts}});
+  }
+}
+
+// Searches share a scan of all rows if that costs less than reading only their own. Even one search may gain,
+// if its rows are short and scattered.
+std::vector<Scan> plan_scans(std::vector<Search>& searches, const RowSet& all, int64_t stride) {
+  std::vector<Scan> groups, scans;
+  for (Search& search : searches) {
+    if (groups.empty() || groups.back().rows != search.allowed) groups.push_back({search.allowed, {}});
+    groups.back().searches.push_back(&search);
+  }
+  const auto saving = [&](const Scan& group) {
+    const double queries = group.searches.size();
+    const double share = double(group.rows->size()) / all.size();
+    const double reading = share + group.rows->gaps() * kBytesPerGap / stride / all.size();
+    return reading * kReadingCost + share * queries - queries;
+  };
+  double saved = 0;
+  for (const Scan& group : groups) saved += larger(saving(group), 0.0);
+  Scan shared{&all, {}};
+  for (const Scan& group : groups) {
+    if (saved >= kReadingCost && saving(group) > 0) {
+      shared.searches.insert(shared.searches.end(), group.searches.begin(), group.searches.end());
+    } else {
+      add_scans(group, scans);
+    }
+  }
+  add_scans(shared, scans);
+  return scans;
 }
 
 }  // namespace
 
-void run_searches(const TopKKernels& kernels, const TableView& table, std::vector<Search>& searches,
-                  int threads) {
-  const int64_t count = searches.size(), scans = (count + kQueriesPerScan - 1) / kQueriesPerScan;
+void run_searches(const SearchedTable& table, std::vector<Search>& searches, int threads) {
+  const RowSet all = RowSet::all(table.rows.rows);
+  std::vector<Scan> scans = plan_scans(searches, all, table.rows.stride);
+  threads = larger(threads, 1);
   // With several scans for each thread, a thread takes whole scans and nothing needs merging.
-  const bool scan_a_thread = scans >= 4 * threads;
-  std::atomic<bool> out_of_memory{false};
-  const auto run_scan = [&](int64_t scan) {
-    const int64_t first = count * scan / scans, stop = count * (scan + 1) / scans;
-    for (int64_t i = first; i < stop; ++i) searches[i].query.prepare();
-    try {
-      scan_together(kernels, table, &searches[first], stop - first, scan_a_thread ? 1 : threads);
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
-    }
-  };
-  parallel_for(scans, scan_a_thread ? threads : 1, run_scan);
-  if (out_of_memory) throw std::bad_alloc();
+  const bool scan_a_thread = int64_t(scans.size()) >= 4 * int64_t{threads};
+  parallel_for(scans.size(), scan_a_thread ? threads : 1,
+               [&](int64_t i) { run_scan(table, scans[i], scan_a_thread ? 1 : threads); });
 }
 
 }  // namespace rb

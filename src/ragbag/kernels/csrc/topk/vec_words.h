@@ -1,6 +1,6 @@
 // Operations on 32-bit words that put one row in each lane.
 //
-// transpose_chunk  reads 16 bytes of each of kLanes rows; lane r of words[w] is word w of row r
+// transpose_chunk  reads 16 bytes at one offset of kLanes rows; lane r of words[w] is word w of row r
 // high_bytes       the high byte of each 16-bit half
 // PairSums         running sums of a.low * b.low + a.high * b.high, over int16 halves
 #pragma once
@@ -9,29 +9,32 @@
 
 namespace rb::RB_ISA {
 
+constexpr int64_t kChunkBytes = 16;
+
+// Where each of some rows begins.
+using RowStarts = const uint8_t* const*;
+
 #if defined(RB_AVX512) || defined(RB_AVX2)
 
-RB_INLINE __m256i load_two_chunks(const uint8_t* first, int64_t apart) {
-  return _mm256_inserti128_si256(_mm256_castsi128_si256(read_unaligned<__m128i>(first)),
-                                 read_unaligned<__m128i>(first + apart), 1);
+RB_INLINE __m256i load_two_chunks(RowStarts rows, int64_t at) {
+  return _mm256_inserti128_si256(_mm256_castsi128_si256(read_unaligned<__m128i>(rows[0] + at)),
+                                 read_unaligned<__m128i>(rows[4] + at), 1);
 }
 
 #if defined(RB_AVX512)
 #define RB_WIDEST(name) _mm512_##name
-RB_INLINE __m512i load_every_fourth(const uint8_t* row, int64_t stride) {
-  return _mm512_inserti64x4(_mm512_castsi256_si512(load_two_chunks(row, 4 * stride)),
-                            load_two_chunks(row + 8 * stride, 4 * stride), 1);
+RB_INLINE __m512i load_every_fourth(RowStarts rows, int64_t at) {
+  return _mm512_inserti64x4(_mm512_castsi256_si512(load_two_chunks(rows, at)), load_two_chunks(rows + 8, at),
+                            1);
 }
 #else
 #define RB_WIDEST(name) _mm256_##name
-RB_INLINE __m256i load_every_fourth(const uint8_t* row, int64_t stride) {
-  return load_two_chunks(row, 4 * stride);
-}
+RB_INLINE __m256i load_every_fourth(RowStarts rows, int64_t at) { return load_two_chunks(rows, at); }
 #endif
 
-RB_INLINE void transpose_chunk(const uint8_t* row, int64_t stride, I32 (&words)[4]) {
-  const auto a = load_every_fourth(row, stride), b = load_every_fourth(row + stride, stride);
-  const auto c = load_every_fourth(row + 2 * stride, stride), d = load_every_fourth(row + 3 * stride, stride);
+RB_INLINE void transpose_chunk(RowStarts rows, int64_t at, I32 (&words)[4]) {
+  const auto a = load_every_fourth(rows, at), b = load_every_fourth(rows + 1, at);
+  const auto c = load_every_fourth(rows + 2, at), d = load_every_fourth(rows + 3, at);
   const auto ab_low = RB_WIDEST(unpacklo_epi32)(a, b), ab_high = RB_WIDEST(unpackhi_epi32)(a, b);
   const auto cd_low = RB_WIDEST(unpacklo_epi32)(c, d), cd_high = RB_WIDEST(unpackhi_epi32)(c, d);
   words[0] = {RB_WIDEST(unpacklo_epi64)(ab_low, cd_low)};
@@ -56,11 +59,32 @@ struct PairSums {
 
 #undef RB_WIDEST
 
+#if defined(RB_VNNI)
+// Running sums of unsigned bytes times two signed digits each. They may wrap, as long as the total fits.
+struct DigitSums {
+  I32 high = splat_int(0), low = splat_int(0);
+
+  RB_INLINE void add(I32 bytes, const I32 (&digits)[2]) {
+    high = add_products(high, bytes, digits[0]);
+    low = add_products(low, bytes, digits[1]);
+  }
+  RB_INLINE F32 total() const { return to_float(shift_left<8>(high) + low); }
+
+  static RB_INLINE I32 add_products(I32 sum, I32 bytes, I32 digit) {
+#if defined(RB_AVX512)
+    return pinned(I32{_mm512_dpbusd_epi32(sum.raw, bytes.raw, digit.raw)});
+#else
+    return pinned(I32{_mm256_dpbusd_avx_epi32(sum.raw, bytes.raw, digit.raw)});
+#endif
+  }
+};
+#endif
+
 #elif defined(RB_NEON)
 
-RB_INLINE void transpose_chunk(const uint8_t* row, int64_t stride, I32 (&words)[4]) {
-  const int32x4x2_t ac = vzipq_s32(load_int(row).raw, load_int(row + 2 * stride).raw);
-  const int32x4x2_t bd = vzipq_s32(load_int(row + stride).raw, load_int(row + 3 * stride).raw);
+RB_INLINE void transpose_chunk(RowStarts rows, int64_t at, I32 (&words)[4]) {
+  const int32x4x2_t ac = vzipq_s32(load_int(rows[0] + at).raw, load_int(rows[2] + at).raw);
+  const int32x4x2_t bd = vzipq_s32(load_int(rows[1] + at).raw, load_int(rows[3] + at).raw);
   words[0] = {vzip1q_s32(ac.val[0], bd.val[0])};
   words[1] = {vzip2q_s32(ac.val[0], bd.val[0])};
   words[2] = {vzip1q_s32(ac.val[1], bd.val[1])};
@@ -84,8 +108,8 @@ struct PairSums {
 
 #else
 
-RB_INLINE void transpose_chunk(const uint8_t* row, int64_t /*stride*/, I32 (&words)[4]) {
-  for (int w = 0; w < 4; ++w) words[w] = load_int(row + 4 * w);
+RB_INLINE void transpose_chunk(RowStarts rows, int64_t at, I32 (&words)[4]) {
+  for (int w = 0; w < 4; ++w) words[w] = load_int(rows[0] + at + 4 * w);
 }
 
 RB_INLINE I32 high_bytes(I32 a) { return shift_right<8>(a) & splat_int(0x00ff00ff); }
@@ -112,5 +136,40 @@ struct FloatSums {
   }
   RB_INLINE F32 total() const { return sums; }
 };
+
+template <Format kFormat>
+constexpr bool kHasCodes = kFormat == Format::kInt8 || kFormat == Format::kInt4;
+
+template <bool kCodes>
+struct SumsOf {
+  using Type = FloatSums;
+};
+template <>
+struct SumsOf<true> {
+  using Type = PairSums;
+};
+
+// The factors in one stored word: a float, or for n codes n / 2 pairs, of which pair j is codes j and j + n
+// / 2.
+template <Format kFormat>
+constexpr int kStepsPerWord = kFormat == Format::kInt8   ? 2
+                              : kFormat == Format::kInt4 ? 4
+                                                         : 1;
+
+template <Format kFormat>
+RB_INLINE I32 step_of(I32 word, int step) {
+  if constexpr (kFormat == Format::kInt8) return step ? high_bytes(word) : word & splat_int(0x00ff00ff);
+  if constexpr (kFormat == Format::kInt4) {
+    if (step & 1) word = shift_right<4>(word);
+    if (step & 2) word = shift_right<8>(word);
+    return word & splat_int(0x000f000f);
+  }
+  return word;
+}
+
+// A word with only its first `bits` set, if there are any.
+RB_INLINE int32_t low_bits(int64_t bits) {
+  return static_cast<int32_t>((uint64_t{1} << lesser<int64_t>(larger<int64_t>(bits, 0), 32)) - 1);
+}
 
 }  // namespace rb::RB_ISA

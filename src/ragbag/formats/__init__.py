@@ -1,0 +1,1 @@
+"""Checkpoints, bundles, and the byte-level readers that they share."""

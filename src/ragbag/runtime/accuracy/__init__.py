@@ -1,5 +1,0 @@
-"""What quantizing costs: comparison with fp32, and the choice of formats under a budget."""
-
-from ragbag.runtime.accuracy.compare import check
-
-__all__ = ["check"]

@@ -1,0 +1,1 @@
+"""Tests with programs that `make test` does not need. Run them with `make test-fleet`."""

@@ -1,0 +1,1 @@
+"""A seeded soak of a real server. Run it with `make soak`."""
