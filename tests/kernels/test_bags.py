@@ -19,10 +19,7 @@ from ragbag.runtime.backends.reference import decode_rows
 
 # Below, at and above each vector width, and each ISA's border between narrow and wide.
 DIMS = [
-    *range(1, 10),
-    15,
-    16,
-    17,
+    *range(1, 18),
     24,
     31,
     32,

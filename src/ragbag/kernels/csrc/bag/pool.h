@@ -26,14 +26,19 @@ RB_INLINE F32 combine(F32 total, F32 value, F32 weight) {
   return max(value, total);
 }
 
-template <Format kFormat, Reduce kReduce, int kVectors>
+// Unless kLeastLanes is 0, the last vector has at least that many columns and fewer than twice as many.
+template <Format kFormat, Reduce kReduce, int kVectors, int kLeastLanes>
 struct Totals {
   static constexpr int kLast = kVectors - 1;
   F32 vectors[kVectors];
   int last_lanes;
   float* out;
 
-  RB_INLINE explicit Totals(const TableView& table) : last_lanes(int(table.dim) - kLast * kLanes) {}
+  RB_INLINE explicit Totals(const TableView& table) : last_lanes(int(table.dim) - kLast * kLanes) {
+    // Changes no value. It tells the compiler the range, so that loading a row needs no branch.
+    if (kLeastLanes)
+      last_lanes = lesser(larger(last_lanes, kLeastLanes), lesser(2 * kLeastLanes - 1, kLanes));
+  }
 
   RB_INLINE static int64_t lines(const TableView&) {
     return lines_to_prefetch(row_bytes(kFormat, kVectors * kLanes));
@@ -67,7 +72,7 @@ struct Totals {
 
 // Whole vectors add up in the output itself, so that each row is read once, front to back.
 template <Format kFormat, Reduce kReduce>
-struct Totals<kFormat, kReduce, kWide> {
+struct Totals<kFormat, kReduce, kWide, 0> {
   int64_t whole;
   int last_lanes;
   bool started;
@@ -112,7 +117,7 @@ struct Totals<kFormat, kReduce, kWide> {
 };
 
 // A call in the loop would push a narrow row's totals out of registers, so only a wide kernel can stop.
-template <Format kFormat, Reduce kReduce, int kVectors, bool kStops = false>
+template <Format kFormat, Reduce kReduce, int kVectors, bool kStops = false, int kLeastLanes = 0>
 void pool_segment(Segment& segment, bool (*should_stop)() = nullptr) {
   // Local copies, which stores to the output cannot alias.
   const TableView table = segment.table;
@@ -126,7 +131,7 @@ void pool_segment(Segment& segment, bool (*should_stop)() = nullptr) {
   constexpr int kRequests = (kFormat == Format::kInt8 || kFormat == Format::kInt4) && kVectors > 4 ? 4 : 2;
   float* out = segment.out;
 
-  Totals<kFormat, kReduce, kVectors> totals(table);
+  Totals<kFormat, kReduce, kVectors, kLeastLanes> totals(table);
   int64_t i = 0;
   for (int64_t bag = 0; bag < bag_count; ++bag, out += out_stride) {
     // Clamped, in case another thread changes the lengths after they were checked.

@@ -4,6 +4,16 @@
 namespace rb::RB_ISA {
 namespace {
 
+// Rows of one vector are so little work that branching on their width would show. Only plain sums get a
+// kernel for each range of widths, which keeps the build short.
+template <Format kFormat, int kLeastLanes = kLanes>
+void sum_one_vector(Segment& segment) {
+  if constexpr (kLeastLanes > 1) {
+    if (segment.table.dim < kLeastLanes) return sum_one_vector<kFormat, kLeastLanes / 2>(segment);
+  }
+  pool_segment<kFormat, Reduce::kSum, 1, false, kLeastLanes>(segment);
+}
+
 template <Format kFormat, Reduce kReduce, int kVectors = 1>
 void pool_by_width(Segment& segment) {
   if constexpr (kVectors > kNarrowVectors) {
@@ -19,7 +29,8 @@ template <Format kFormat>
 void pool_by_reduction(Segment& segment) {
   if (segment.pooling == Pooling::kMax) return pool_by_width<kFormat, Reduce::kMax>(segment);
   if (segment.weights) return pool_by_width<kFormat, Reduce::kWeightedSum>(segment);
-  pool_by_width<kFormat, Reduce::kSum>(segment);
+  if (segment.table.dim <= kLanes) return sum_one_vector<kFormat>(segment);
+  pool_by_width<kFormat, Reduce::kSum, 2>(segment);
 }
 
 void pool(Segment* segments, int64_t count) {

@@ -17,7 +17,7 @@ struct Row<Format::kFp32> {
 
   RB_INLINE Row(const uint8_t* row, int64_t /*stride*/) : data(row) {}
   RB_INLINE F32 at(int64_t column) const { return load(data + 4 * column); }
-  RB_INLINE F32 last(int64_t column, int n) const { return load_first(data + 4 * column, n); }
+  RB_INLINE F32 last(int64_t column, int n) const { return load_last_floats(data + 4 * column, n); }
 };
 
 template <>
@@ -26,7 +26,7 @@ struct Row<Format::kFp16> {
 
   RB_INLINE Row(const uint8_t* row, int64_t /*stride*/) : data(row) {}
   RB_INLINE F32 at(int64_t column) const { return load_halves(data + 2 * column); }
-  RB_INLINE F32 last(int64_t column, int n) const { return load_first_halves(data + 2 * column, n); }
+  RB_INLINE F32 last(int64_t column, int n) const { return load_last_halves(data + 2 * column, n); }
 };
 
 template <>

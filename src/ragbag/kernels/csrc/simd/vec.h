@@ -6,8 +6,10 @@
 
 #if defined(RB_AVX512)
 #include "simd/vec_avx512.h"
+#include "simd/x86_tails.h"
 #elif defined(RB_AVX2)
 #include "simd/vec_avx2.h"
+#include "simd/x86_tails.h"
 #elif defined(RB_NEON)
 #include "simd/vec_neon.h"
 #else

@@ -97,15 +97,6 @@ RB_INLINE F32 splat_half(const void* p) {
 RB_INLINE F32 load_halves(const void* p) {
   return {_mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(p)))};
 }
-// Masks cover pairs of halves, so an odd last one is blended in.
-RB_INLINE F32 load_first_halves(const void* p, int n) {
-  const __m128i pairs =
-      _mm_maskload_epi32(static_cast<const int*>(p), _mm256_castsi256_si128(first_lanes(n / 2)));
-  const __m128i last = _mm_set1_epi16(read_unaligned<int16_t>(static_cast<const char*>(p) + 2 * (n - 1)));
-  const __m128i is_last =
-      _mm_cmpeq_epi16(_mm_set1_epi16(int16_t(n - 1)), _mm_setr_epi16(0, 1, 2, 3, 4, 5, 6, 7));
-  return {_mm256_cvtph_ps(_mm_or_si128(pairs, _mm_and_si128(last, is_last)))};
-}
 RB_INLINE void store_halves(void* p, F32 a) {
   _mm_storeu_si128(static_cast<__m128i*>(p), _mm256_cvtps_ph(a.raw, _MM_FROUND_TO_NEAREST_INT));
 }

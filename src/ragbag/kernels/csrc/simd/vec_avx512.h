@@ -76,9 +76,6 @@ RB_INLINE F32 splat_half(const void* p) {
 RB_INLINE F32 load_halves(const void* p) {
   return {_mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(p)))};
 }
-RB_INLINE F32 load_first_halves(const void* p, int n) {
-  return {_mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(n), p))};
-}
 RB_INLINE void store_halves(void* p, F32 a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtps_ph(a.raw, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -96,11 +93,14 @@ RB_INLINE I32 spread_nibbles(__m128i packed) {
 RB_INLINE I32 load_nibbles(const uint8_t* row, int64_t column) {
   return spread_nibbles(_mm_cvtsi64_si128(read_unaligned<int64_t>(row + (column >> 1))));
 }
+// Not masked, for the reason in x86_tails.h.
 RB_INLINE I32 load_last_bytes(const uint8_t* p, int n) {
-  return {_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(first_lanes(n), p))};
+  if (n >= kLanes / 2) return load_bytes(p);
+  return {_mm512_cvtepu8_epi32(_mm_cvtsi64_si128(read_unaligned<int64_t>(p)))};
 }
 RB_INLINE I32 load_last_nibbles(const uint8_t* row, int64_t column, int n) {
-  return spread_nibbles(_mm_maskz_loadu_epi8(first_lanes((n + 1) / 2), row + (column >> 1)));
+  if (n >= kLanes / 2) return load_nibbles(row, column);
+  return spread_nibbles(_mm_cvtsi32_si128(read_unaligned<int32_t>(row + (column >> 1))));
 }
 
 }  // namespace rb::RB_ISA

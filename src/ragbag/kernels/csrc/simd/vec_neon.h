@@ -93,12 +93,12 @@ RB_INLINE F32 splat_half(const void* p) {
 RB_INLINE F32 load_halves(const void* p) {
   return {vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(static_cast<const uint8_t*>(p))))};
 }
-RB_INLINE F32 load_first_halves(const void* p, int n) {
+RB_INLINE F32 load_last_floats(const uint8_t* p, int n) { return load_first(p, n); }
+RB_INLINE F32 load_last_halves(const uint8_t* p, int n) {
   if (n == kLanes) return load_halves(p);
-  const char* from = static_cast<const char*>(p);
-  uint64_t halves = read_unaligned<uint16_t>(from);
-  if (n > 1) halves |= uint64_t{read_unaligned<uint16_t>(from + 2)} << 16;
-  if (n > 2) halves |= uint64_t{read_unaligned<uint16_t>(from + 4)} << 32;
+  uint64_t halves = read_unaligned<uint16_t>(p);
+  if (n > 1) halves |= uint64_t{read_unaligned<uint16_t>(p + 2)} << 16;
+  if (n > 2) halves |= uint64_t{read_unaligned<uint16_t>(p + 4)} << 32;
   return load_halves(&halves);
 }
 RB_INLINE void store_halves(void* p, F32 a) {

@@ -75,7 +75,6 @@ RB_INLINE I32 bits_of(F32 a) { return load_int(&a.raw); }
 
 RB_INLINE F32 splat_half(const void* p) { return {half_to_float(read_unaligned<uint16_t>(p))}; }
 RB_INLINE F32 load_halves(const void* p) { return splat_half(p); }
-RB_INLINE F32 load_first_halves(const void* p, int) { return load_halves(p); }
 RB_INLINE void store_halves(void* p, F32 a) { write_unaligned(p, float_to_half(a.raw)); }
 
 // Unsigned bytes. store_bytes keeps the low byte of each lane.
@@ -85,6 +84,9 @@ RB_INLINE void store_bytes(void* p, I32 a) { write_unaligned(p, static_cast<uint
 RB_INLINE I32 load_nibbles(const uint8_t* row, int64_t column) {
   return {(row[column >> 1] >> (column & 1) * 4) & 15};
 }
+// A row's last n values, touching no other memory. The other lanes hold junk.
+RB_INLINE F32 load_last_floats(const uint8_t* p, int) { return load(p); }
+RB_INLINE F32 load_last_halves(const uint8_t* p, int) { return load_halves(p); }
 // A row's last n codes. These may read the scale and bias that follow, into the other lanes.
 RB_INLINE I32 load_last_bytes(const uint8_t* p, int) { return load_bytes(p); }
 RB_INLINE I32 load_last_nibbles(const uint8_t* row, int64_t column, int) { return load_nibbles(row, column); }

@@ -62,8 +62,6 @@ RB_INLINE __m128i cvtepi32_epi8(__m512i v) {
 
 #undef _mm512_maskz_loadu_ps
 #undef _mm512_mask_storeu_ps
-#undef _mm256_maskz_loadu_epi16
-#undef _mm_maskz_loadu_epi8
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
@@ -72,8 +70,6 @@ RB_INLINE __m128i cvtepi32_epi8(__m512i v) {
 #undef _mm512_cvtepi32_epi8
 #define _mm512_maskz_loadu_ps emulated::masked_load<__m512, 4>
 #define _mm512_mask_storeu_ps emulated::masked_store<4>
-#define _mm256_maskz_loadu_epi16 emulated::masked_load<__m256i, 2>
-#define _mm_maskz_loadu_epi8 emulated::masked_load<__m128i, 1>
 #define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph(v, rounding) emulated::cvtps_ph(v)
