@@ -8,9 +8,11 @@ A peer counts with its fastest form in each case, and gets its inputs in its own
 - ORT at int8: the same, with dynamic layers, per-channel or per-tensor, and fp32 or int8 tables. It uses
   `reduce_range` wherever ragbag does.
 
-All tables are on huge pages, and all contenders with fp32 tables read the same copy. GMAC/s counts the matrix
-products of the model as it is written, over the time of the whole call. SASRec can pass the core's peak,
-because ragbag leaves out the positions that nothing reads.
+All tables are on huge pages, and all contenders with fp32 tables read the same copy. Each timed turn follows
+an untimed one by the same contender, on other ids.
+
+GMAC/s counts the matrix products of the model as it is written, over the time of the whole call. SASRec can
+pass the core's peak, because ragbag leaves out the positions that nothing reads.
 
 For `shared`, DeepFM's user is 13 of its 26 fields and the dense features, and DIN's an id and the history.
 """
@@ -97,10 +99,17 @@ def race(contenders: Sequence[Contender], draw: Callable[[], Request], rounds: i
         ready[:] = [by_name[name].prepare(draw()) for _ in range(calls)]
         waiting = iter(ready)
 
+    def warm_up(name: str, calls: int) -> None:
+        # A turn is up to a fifth slower after one on other tables, so the order would favour some forms.
+        refill(name, calls)
+        for call in waiting:
+            call()
+        refill(name, calls)
+
     gc.disable()  # a collection would bill one contender for the requests that `refill` made
     try:
         timed = dict.fromkeys(by_name, lambda: next(waiting)())
-        return list(interleave(timed, rounds=rounds, turn_seconds=0.015, before_turn=refill).values())
+        return list(interleave(timed, rounds=rounds, turn_seconds=0.015, before_turn=warm_up).values())
     finally:
         gc.enable()
 
