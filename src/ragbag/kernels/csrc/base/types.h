@@ -18,6 +18,8 @@
 namespace rb {
 
 constexpr int64_t kCacheLine = 64;
+// Enough for the widest vector.
+constexpr int32_t kLaneIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 template <class T>
 RB_INLINE constexpr T lesser(T a, T b) {

@@ -26,22 +26,12 @@ struct ByteDot {
 // share its 16-bit sum with a small one, where unsigned activations would each be held to half the range.
 constexpr int kWeightOffset = 128;
 
-#if defined(RB_AVX512)
-#define RB_X86(operation) _mm512_##operation
-#else
-#define RB_X86(operation) _mm256_##operation
-#endif
-
 #if defined(RB_VNNI)
 
 struct FullDot : ByteDot {
   static constexpr int kTileRows = kLanes == 16 ? 4 : 3;
   static RB_INLINE I32 add(I32 sum, I32 weights, I32 inputs) {
-#if defined(RB_AVX512)
-    return pinned(I32{_mm512_dpbusd_epi32(sum.raw, weights.raw, inputs.raw)});
-#else
-    return pinned(I32{_mm256_dpbusd_avx_epi32(sum.raw, weights.raw, inputs.raw)});
-#endif
+    return add_byte_products(sum, weights, inputs);
   }
 };
 using ReducedDot = FullDot;
@@ -78,7 +68,6 @@ struct FullDot {
 };
 
 #endif
-#undef RB_X86
 
 #else
 

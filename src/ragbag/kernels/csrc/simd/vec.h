@@ -28,6 +28,17 @@ RB_INLINE Vector pinned(Vector vector) {
   return vector;
 }
 
+#if defined(RB_VNNI)
+// Adds four products of unsigned and signed bytes to each lane.
+RB_INLINE I32 add_byte_products(I32 sum, I32 unsigned_bytes, I32 signed_bytes) {
+#if defined(RB_AVX512)
+  return pinned(I32{_mm512_dpbusd_epi32(sum.raw, unsigned_bytes.raw, signed_bytes.raw)});
+#else
+  return pinned(I32{_mm256_dpbusd_avx_epi32(sum.raw, unsigned_bytes.raw, signed_bytes.raw)});
+#endif
+}
+#endif
+
 // Combines all lanes into each lane: halves first, then quarters and so on.
 template <int kDistance = kLanes / 2, int kLastDistance = 1, class Combine>
 RB_INLINE F32 fold_lanes(F32 a, const Combine& combine) {
@@ -45,8 +56,7 @@ RB_INLINE F32 fold_groups(const Vectors& vectors, int first, const Combine& comb
     return vectors(first);
   } else {
     constexpr int kHalf = kCount / 2;
-    static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const Mask lower = (load_int(kNumbers) & splat_int(kHalf)) == splat_int(0);
+    const Mask lower = (load_int(kLaneIndices) & splat_int(kHalf)) == splat_int(0);
     const F32 a = fold_groups<kHalf>(vectors, first, combine),
               b = fold_groups<kHalf>(vectors, first + kHalf, combine);
     return combine(select(lower, a, b), swap_lanes<kHalf>(select(lower, b, a)));

@@ -19,3 +19,10 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 #endif
+
+// An intrinsic at this ISA's full width.
+#if defined(RB_AVX512)
+#define RB_X86(operation) _mm512_##operation
+#else
+#define RB_X86(operation) _mm256_##operation
+#endif

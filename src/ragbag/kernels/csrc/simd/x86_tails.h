@@ -37,8 +37,7 @@ RB_INLINE F32 load_few(const uint8_t* p) {
 // The first kCount lanes of `front`, and then the lanes of `back` moved up by `shift`.
 template <int kCount>
 RB_INLINE F32 overlap(F32 front, F32 back, int shift) {
-  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const I32 from = load_int(kNumbers) - splat_int(shift);
+  const I32 from = load_int(kLaneIndices) - splat_int(shift);
 #ifdef RB_AVX512
   return {_mm512_mask_permutexvar_ps(front.raw, uint16_t(~first_lanes(kCount)), from.raw, back.raw)};
 #else

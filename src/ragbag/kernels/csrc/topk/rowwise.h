@@ -9,8 +9,7 @@ namespace rb::RB_ISA {
 // Lanes whose number has the bit kDistance get the sum of two of b's lanes, and the others of two of a's.
 template <int kDistance>
 RB_INLINE F32 add_pairs(F32 a, F32 b) {
-  static constexpr int32_t kNumbers[kMaxLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  const Mask from_b = (load_int(kNumbers) & splat_int(kDistance)) == splat_int(kDistance);
+  const Mask from_b = (load_int(kLaneIndices) & splat_int(kDistance)) == splat_int(kDistance);
   return select(from_b, b, a) + swap_lanes<kDistance>(select(from_b, a, b));
 }
 

@@ -22,28 +22,26 @@ RB_INLINE __m256i load_two_chunks(RowStarts rows, int64_t at) {
 }
 
 #if defined(RB_AVX512)
-#define RB_WIDEST(name) _mm512_##name
 RB_INLINE __m512i load_every_fourth(RowStarts rows, int64_t at) {
   return _mm512_inserti64x4(_mm512_castsi256_si512(load_two_chunks(rows, at)), load_two_chunks(rows + 8, at),
                             1);
 }
 #else
-#define RB_WIDEST(name) _mm256_##name
 RB_INLINE __m256i load_every_fourth(RowStarts rows, int64_t at) { return load_two_chunks(rows, at); }
 #endif
 
 RB_INLINE void transpose_chunk(RowStarts rows, int64_t at, I32 (&words)[4]) {
   const auto a = load_every_fourth(rows, at), b = load_every_fourth(rows + 1, at);
   const auto c = load_every_fourth(rows + 2, at), d = load_every_fourth(rows + 3, at);
-  const auto ab_low = RB_WIDEST(unpacklo_epi32)(a, b), ab_high = RB_WIDEST(unpackhi_epi32)(a, b);
-  const auto cd_low = RB_WIDEST(unpacklo_epi32)(c, d), cd_high = RB_WIDEST(unpackhi_epi32)(c, d);
-  words[0] = {RB_WIDEST(unpacklo_epi64)(ab_low, cd_low)};
-  words[1] = {RB_WIDEST(unpackhi_epi64)(ab_low, cd_low)};
-  words[2] = {RB_WIDEST(unpacklo_epi64)(ab_high, cd_high)};
-  words[3] = {RB_WIDEST(unpackhi_epi64)(ab_high, cd_high)};
+  const auto ab_low = RB_X86(unpacklo_epi32)(a, b), ab_high = RB_X86(unpackhi_epi32)(a, b);
+  const auto cd_low = RB_X86(unpacklo_epi32)(c, d), cd_high = RB_X86(unpackhi_epi32)(c, d);
+  words[0] = {RB_X86(unpacklo_epi64)(ab_low, cd_low)};
+  words[1] = {RB_X86(unpackhi_epi64)(ab_low, cd_low)};
+  words[2] = {RB_X86(unpacklo_epi64)(ab_high, cd_high)};
+  words[3] = {RB_X86(unpackhi_epi64)(ab_high, cd_high)};
 }
 
-RB_INLINE I32 high_bytes(I32 a) { return {RB_WIDEST(srli_epi16)(a.raw, 8)}; }
+RB_INLINE I32 high_bytes(I32 a) { return {RB_X86(srli_epi16)(a.raw, 8)}; }
 
 struct PairSums {
   // Not an I32: GCC would carry that through a loop twice, as 32-bit and as 64-bit lanes, and spill.
@@ -51,13 +49,11 @@ struct PairSums {
   Lanes sums = {};
 
   RB_INLINE void add(I32 a, I32 b) {
-    const I32 products{RB_WIDEST(madd_epi16)(a.raw, b.raw)};
+    const I32 products{RB_X86(madd_epi16)(a.raw, b.raw)};
     sums += read_unaligned<Lanes>(&products);
   }
   RB_INLINE F32 total() const { return to_float(read_unaligned<I32>(&sums)); }
 };
-
-#undef RB_WIDEST
 
 #if defined(RB_VNNI)
 // Running sums of unsigned bytes times two signed digits each. They may wrap, as long as the total fits.
@@ -65,18 +61,10 @@ struct DigitSums {
   I32 high = splat_int(0), low = splat_int(0);
 
   RB_INLINE void add(I32 bytes, const I32 (&digits)[2]) {
-    high = add_products(high, bytes, digits[0]);
-    low = add_products(low, bytes, digits[1]);
+    high = add_byte_products(high, bytes, digits[0]);
+    low = add_byte_products(low, bytes, digits[1]);
   }
   RB_INLINE F32 total() const { return to_float(shift_left<8>(high) + low); }
-
-  static RB_INLINE I32 add_products(I32 sum, I32 bytes, I32 digit) {
-#if defined(RB_AVX512)
-    return pinned(I32{_mm512_dpbusd_epi32(sum.raw, bytes.raw, digit.raw)});
-#else
-    return pinned(I32{_mm256_dpbusd_avx_epi32(sum.raw, bytes.raw, digit.raw)});
-#endif
-  }
 };
 #endif
 
