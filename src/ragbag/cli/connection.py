@@ -1,12 +1,23 @@
 """The flags of a command that calls a server."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ragbag.core.errors import InvalidRequest, quoted
+
+
+@contextmanager
+def remedies_as_flags() -> Iterator[None]:
+    """The server's refusals name Python's argument, which a command spells as a flag."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise InvalidRequest(str(error).replace('out_of_range="skip"', "--out-of-range skip")) from None
 
 
 def _refuse_file(address: str) -> str:

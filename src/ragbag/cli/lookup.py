@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from ragbag.cli.connection import Address, ModelName, Revision, Timeout, Tls, TlsCa, TlsCert, TlsKey
+from ragbag.cli.connection import (
+    Address,
+    ModelName,
+    Revision,
+    Timeout,
+    Tls,
+    TlsCa,
+    TlsCert,
+    TlsKey,
+    remedies_as_flags,
+)
 from ragbag.cli.output import JsonFlag, json_numbers, print_json, printable
 from ragbag.client import Client
 from ragbag.core.description import Description
@@ -60,10 +70,8 @@ def lookup(
             name, ids = _parse_bag(text, served)
             features.setdefault(name, []).append(ids)
         asked = _pooling_by_feature(pooling or [], features, served.features)
-        try:
+        with remedies_as_flags():
             result = client.lookup(features, pooling=asked, out_of_range=out_of_range)
-        except InvalidRequest as error:
-            raise InvalidRequest(str(error).replace('out_of_range="skip"', "--out-of-range skip")) from None
     modes = {name: asked.get(name, served.features[name].pooling) for name in result}
     assumed = [name for name in result if name in served.assumed_pooling and name not in asked]
     if json:

@@ -7,10 +7,20 @@ import typer
 
 from ragbag.accuracy.records import naming, read_standard_input
 from ragbag.accuracy.request_file import SCORE_EXAMPLE, read_placed_score_requests
-from ragbag.cli.connection import Address, ModelName, Revision, Timeout, Tls, TlsCa, TlsCert, TlsKey
+from ragbag.cli.connection import (
+    Address,
+    ModelName,
+    Revision,
+    Timeout,
+    Tls,
+    TlsCa,
+    TlsCert,
+    TlsKey,
+    remedies_as_flags,
+)
 from ragbag.cli.output import json_numbers
 from ragbag.client import Client
-from ragbag.core.errors import InvalidRequest, one_of
+from ragbag.core.errors import one_of
 
 
 def score(
@@ -49,11 +59,7 @@ def score(
         source = read_standard_input(SCORE_EXAMPLE) if file == "-" else file
         for place, request in read_placed_score_requests(source, graph, out_of_range=out_of_range).items():
             action = "skip" if request.skip_out_of_range else "error"
-            with naming(place):
-                try:
-                    scores = client.score(request.inputs, shared=request.shared, out_of_range=action)
-                except InvalidRequest as error:
-                    text = str(error).replace('out_of_range="skip"', "--out-of-range skip")
-                    raise InvalidRequest(text) from None
+            with naming(place), remedies_as_flags():
+                scores = client.score(request.inputs, shared=request.shared, out_of_range=action)
             outputs = {name: json_numbers(values) for name, values in scores.items()}
             print(json.dumps({"revision": scores.revision, "outputs": outputs}, allow_nan=False))
